@@ -1,0 +1,47 @@
+"""Move tensors between ranks."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from .groups import Group, new_group
+from .transport import Buffer, NativeTransport, Transport
+
+if TYPE_CHECKING:
+    from .movement import allgather, alltoall, broadcast
+    from .objects import allgather_object, broadcast_object
+    from .reductions import allreduce, reducescatter, route
+    from .synchronization import barrier, local_root_first
+
+__all__ = [
+    "Buffer",
+    "Group",
+    "NativeTransport",
+    "Transport",
+    "allgather",
+    "allgather_object",
+    "allreduce",
+    "alltoall",
+    "barrier",
+    "broadcast",
+    "broadcast_object",
+    "local_root_first",
+    "new_group",
+    "reducescatter",
+    "route",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        # The operations import TensorFlow. That waits for their first use, because transports
+        # need none, and `devices.initialize()` may have to set a vendor's variables before it.
+        if name in __all__:
+            for module in ("reductions", "movement", "objects", "synchronization"):
+                found = vars(import_module(f".{module}", __name__))
+                if name in found:
+                    globals()[name] = found[name]
+                    return found[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,99 @@
+"""The native core, as `native/exports.cc` offers it."""
+
+import ctypes
+from ctypes import POINTER, byref, c_bool, c_double, c_int32, c_size_t, c_uint64, c_void_p
+from functools import cache
+from pathlib import Path
+
+from devices import ConfigurationError, Team
+
+from .transport import Table, call_native
+
+# A wait spins this long before it sleeps, since waking takes some 50 microseconds. Where ranks
+# share cores, spinning delays the very rank that is being waited for.
+SPIN_SECONDS = 500e-6
+CROWDED_SPIN_SECONDS = 20e-6
+
+_MPI_FUNCTIONS = ("Iallgather", "Iallgatherv", "Ialltoallv", "Ibcast", "Test", "Error_string")
+
+
+class _Membership(ctypes.Structure):
+    _fields_ = (
+        ("rank", c_int32),
+        ("size", c_int32),
+        ("global_ranks", POINTER(c_int32)),
+        ("spin_seconds", c_double),
+        ("stall_warning_seconds", c_double),
+        ("timeout_seconds", c_double),
+    )
+
+
+@cache
+def library() -> ctypes.CDLL:
+    path = Path(__file__).with_name("libcore.so")
+    if not path.exists():
+        raise ConfigurationError(
+            f"{path} is missing, so this is a source folder and not an installed Rankwise. "
+            "Run `pip install .` there, and start Python from another folder."
+        )
+    core = ctypes.CDLL(str(path))
+    core.rankwise_window_bytes.restype = c_size_t
+    core.rankwise_idle_pool_bytes.restype = c_size_t
+    core.rankwise_instruction_set.restype = ctypes.c_char_p
+    return core
+
+
+def window_bytes(ranks: int) -> int:
+    return int(library().rankwise_window_bytes(ranks))
+
+
+def instruction_set() -> str:
+    return str(library().rankwise_instruction_set().decode())
+
+
+class Channel:
+    """A team's native half: over the shared memory at `window`, or else over its communicator."""
+
+    def __init__(self, team: Team, window: int | None) -> None:
+        members = _Membership(
+            team.rank,
+            team.size,
+            (c_int32 * team.size)(*(member.rank for member in team.members)),
+            CROWDED_SPIN_SECONDS if team.crowded else SPIN_SECONDS,
+            team.settings.stall_warning,
+            team.settings.timeout,
+        )
+        self._id = c_uint64()
+        self.host_table = Table()
+        call_native(
+            library().rankwise_open,
+            byref(members),
+            c_void_p(window),
+            None if window else _mpi_library(team),
+            byref(self._id),
+            byref(self.host_table),
+        )
+        self.id = self._id.value
+
+    def attach_vendor(self, table: Table) -> None:
+        call_native(library().rankwise_attach_vendor, self._id, byref(table))
+
+    def count_refusal(self) -> None:
+        call_native(library().rankwise_count_refusal, self._id)
+
+    def close(self) -> bool:
+        """Returns whether a call had failed half-way."""
+        was_broken = c_bool()
+        call_native(library().rankwise_close, self._id, byref(was_broken))
+        return was_broken.value
+
+
+def _mpi_library(team: Team) -> "ctypes.Array[c_size_t]":
+    """A `rankwise::MpiLibrary`, from whichever MPI mpi4py has loaded."""
+    from mpi4py import MPI
+
+    assert team.comm is not None
+    loaded = ctypes.CDLL(MPI.__file__)  # a lookup here also searches the libraries that it links
+    functions = [ctypes.cast(loaded[f"MPI_{name}"], c_void_p).value for name in _MPI_FUNCTIONS]
+    words = [team.comm.handle, MPI.BYTE.handle, *functions]
+    return (c_size_t * len(words))(*words)

@@ -1,0 +1,102 @@
+"""The true adjoints of the collectives, for an objective that is the sum of all ranks' losses."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import tensorflow as tf
+
+from .launch import OP, SPLIT_OP
+from .plans import RecordedPlan, decode
+
+Gradients = list[tf.Tensor | None]
+
+
+@cache
+def register() -> None:
+    tf.RegisterGradient(OP)(_gradient)
+    tf.RegisterGradient(SPLIT_OP)(_gradient)
+
+
+def _gradient(op: Any, *upstream: Any) -> Gradients:
+    plan = decode(op.inputs[0])
+    options = 2 if op.type == SPLIT_OP else 1
+    inputs = list(op.inputs)[options:]
+    # Every rank must send the same tensors back, whichever of the results it went on to use.
+    indices = [i for i, x in enumerate(inputs) if x.dtype.is_floating or x.dtype.is_complex]
+    dense = [
+        tf.zeros_like(op.outputs[i]) if upstream[i] is None else tf.convert_to_tensor(upstream[i])
+        for i in indices
+    ]
+    adjoints = _Adjoint(plan, op).of([inputs[i] for i in indices], dense)
+    gradients: Gradients = [None] * len(op.inputs)
+    for index, adjoint in zip(indices, adjoints, strict=True):
+        gradients[options + index] = adjoint
+    return gradients
+
+
+class _Adjoint:
+    def __init__(self, plan: RecordedPlan, op: Any) -> None:
+        # Imported late, because the operations register this module.
+        from . import movement, reductions
+
+        self._movement, self._reductions = movement, reductions
+        self._plan, self._op = plan, op
+        self._where: dict[str, Any] = {"group": plan.group, "name": f"gradient of {plan.title}"}
+
+    def of(self, inputs: list[tf.Tensor], upstream: list[tf.Tensor]) -> list[tf.Tensor]:
+        plan = self._plan
+        if plan.operation == "allreduce" and plan.op in ("sum", "mean"):
+            scales = {"prescale": plan.postscale, "postscale": plan.prescale}
+            return list(self._allreduce(upstream, plan.op, compression=plan.compression, **scales))
+        adjoint = getattr(self, f"_of_{plan.operation}")
+        return [adjoint(x, gradient) for x, gradient in zip(inputs, upstream, strict=True)]
+
+    def _allreduce(self, values: Any, op: str, **options: Any) -> Any:
+        return self._reductions.allreduce(values, op, **options, **self._where)
+
+    def _of_allreduce(self, x: tf.Tensor, upstream: tf.Tensor) -> tf.Tensor:
+        plan = self._plan
+        total = self._allreduce(upstream, "sum", postscale=plan.prescale * plan.postscale)
+        return total * self._slope(x * plan.prescale)
+
+    def _of_reducescatter(self, x: tf.Tensor, upstream: tf.Tensor) -> tf.Tensor:
+        return self._movement.allgather(upstream, **self._where) * self._slope(x)
+
+    def _of_allgather(self, x: tf.Tensor, upstream: tf.Tensor) -> tf.Tensor:
+        shape = tf.shape(x, tf.int64)
+        rows = tf.reduce_prod(shape[:1])  # 1 for a scalar
+        reduce = self._reductions.reducescatter_rows
+        own = _by_parts(lambda part: reduce(part, "sum", rows, **self._where), upstream)
+        return tf.reshape(own, shape)
+
+    def _of_broadcast(self, x: tf.Tensor, upstream: tf.Tensor) -> tf.Tensor:
+        total = _by_parts(lambda part: self._allreduce(part, "sum"), upstream)
+        # Selected in the graph, so that the root and the others keep the same collectives in it.
+        return tf.where(self._plan.group.rank == self._plan.root, total, tf.zeros_like(total))
+
+    def _of_alltoall(self, x: tf.Tensor, upstream: tf.Tensor) -> tf.Tensor:
+        returned, _ = self._movement.alltoall(upstream, self._op.outputs[-1], **self._where)
+        return tf.reshape(returned, tf.shape(x, tf.int64))
+
+    def _slope(self, x: tf.Tensor) -> tf.Tensor | float:
+        """The derivative of the reduction over all ranks by this rank's `x`."""
+        op = self._plan.op
+        if op in ("sum", "mean"):
+            return 1 / self._plan.group.size if op == "mean" else 1.0
+        if op == "product":
+            is_zero = tf.equal(x, 0)
+            nonzero = tf.where(is_zero, tf.ones_like(x), x)
+            others = self._allreduce(nonzero, "product") / nonzero
+            zeros = tf.cast(is_zero, tf.float32)
+            return tf.where(self._allreduce(zeros, "sum") > zeros, tf.zeros_like(x), others)
+        # Ties share the gradient, as in tf.reduce_max.
+        wins = tf.cast(tf.equal(x, self._allreduce(tf.stop_gradient(x), op)), tf.float32)
+        return tf.cast(tf.math.divide_no_nan(wins, self._allreduce(wins, "sum")), x.dtype)
+
+
+def _by_parts(reduce: Callable[[tf.Tensor], tf.Tensor], value: tf.Tensor) -> tf.Tensor:
+    """Complex tensors can be moved but not reduced, so their gradients are summed by parts."""
+    if value.dtype.is_complex:
+        return tf.complex(reduce(tf.math.real(value)), reduce(tf.math.imag(value)))
+    return reduce(value)

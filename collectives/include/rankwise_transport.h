@@ -1,0 +1,107 @@
+// The C form of `collectives.Transport`, through which the core calls a library without the GIL.
+// `collectives/transport.py` documents the methods and mirrors these layouts.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstdio>
+#include <exception>
+
+namespace rankwise {
+
+// TensorFlow's own numbers, so that the op needs no translation.
+enum class DType : int32_t {
+  kNone = 0,
+  kFloat32 = 1,
+  kFloat64 = 2,
+  kInt32 = 3,
+  kUint8 = 4,
+  kInt8 = 6,
+  kInt64 = 9,
+  kBfloat16 = 14,
+  kFloat16 = 19,
+};
+
+enum class ReduceOp : int32_t { kSum, kMean, kMin, kMax, kProduct };
+
+constexpr size_t size_of(DType dtype) {
+  switch (dtype) {
+    case DType::kFloat64:
+    case DType::kInt64:
+      return 8;
+    case DType::kFloat32:
+    case DType::kInt32:
+      return 4;
+    case DType::kFloat16:
+    case DType::kBfloat16:
+      return 2;
+    default:
+      return 1;
+  }
+}
+
+// Operations that only move data see every tensor as kUint8.
+struct Buffer {
+  const std::byte* send;
+  std::byte* recv;
+  size_t count;  // elements at `send`
+  DType dtype;
+
+  size_t bytes() const { return count * size_of(dtype); }
+};
+
+// The arguments of every method; each reads those that it needs.
+struct Transfer {
+  const Buffer* buffers;
+  size_t buffer_count;
+  const size_t* send_counts;  // per rank: reducescatter, alltoall
+  const size_t* recv_counts;  // per rank: allgather, alltoall
+  ReduceOp op;
+  int32_t root;
+  void* stream;
+
+  const Buffer* begin() const { return buffers; }
+  const Buffer* end() const { return buffers + buffer_count; }
+};
+
+constexpr size_t kErrorBytes = 1024;
+
+struct TransportTable {
+  // Returns 0, or else leaves a message of at most kErrorBytes in `error`.
+  using Method = int (*)(void* self, const Transfer* transfer, char* error);
+
+  void* self;
+  Method allreduce, reducescatter, broadcast, allgather, alltoall;
+};
+
+// Runs `body` at a C boundary, which no exception may cross.
+template <class Body>
+int catch_into(char* error, Body&& body) noexcept {
+  try {
+    body();
+    return 0;
+  } catch (const std::exception& failure) {
+    std::snprintf(error, kErrorBytes, "%s", failure.what());
+    return 1;
+  }
+}
+
+template <class T, void (T::*method)(const Transfer&)>
+int call_method(void* self, const Transfer* transfer, char* error) {
+  return catch_into(error, [&] { (static_cast<T*>(self)->*method)(*transfer); });
+}
+
+// The table of a C++ object whose five methods take a Transfer and throw on failure.
+template <class T>
+TransportTable table_of(T* object) {
+  return {object,
+          call_method<T, &T::allreduce>,
+          call_method<T, &T::reducescatter>,
+          call_method<T, &T::broadcast>,
+          call_method<T, &T::allgather>,
+          call_method<T, &T::alltoall>};
+}
+
+}  // namespace rankwise
+
+#define RANKWISE_EXPORT extern "C" __attribute__((visibility("default")))

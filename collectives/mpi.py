@@ -1,0 +1,61 @@
+"""The transport that every job has: shared memory within a node, and MPI between nodes."""
+
+import mmap
+
+from devices import ConfigurationError, Team
+from devices.log import logger
+from devices.mpi import abort_at_exit, library_name
+
+from . import core
+from .transport import NativeTransport
+from .window import FOLDER, address_of, share_window
+
+
+class MpiTransport(NativeTransport):
+    name = "mpi"
+    hierarchical = False
+
+    def __init__(self, team: Team) -> None:
+        super().__init__(team)
+        self._window_bytes = core.window_bytes(team.size)
+        self._window: mmap.mmap | None = None
+        self.channel: core.Channel | None = None
+
+    def connect(self) -> None:
+        if len(self.team.nodes()) == 1:
+            self._window = self._try_shared_memory()
+        self.channel = core.Channel(self.team, address_of(self._window) if self._window else None)
+        self.table = self.channel.host_table
+
+    def supports(self, operation: str, dtype: str, op: str | None) -> bool:
+        return True
+
+    def describe(self) -> str:
+        if self.team.size == 1:
+            return "nothing to exchange"
+        way = "shared memory" if self._window else library_name()
+        return f"mpi ({way}, {core.instruction_set()} kernels)"
+
+    def close(self) -> None:
+        channel, self.channel = self.channel, None
+        if channel is not None and channel.close() and self.team.size > 1:
+            # Some rank is out of step or gone, and MPI_Finalize would wait for it for ever.
+            abort_at_exit()
+        if self._window is not None:
+            self._window.close()
+            self._window = None
+
+    def _try_shared_memory(self) -> mmap.mmap | None:
+        try:
+            return share_window(self.team, self._window_bytes)
+        except ConfigurationError as error:
+            if self.team.rank == 0:
+                logger.warning(
+                    "Shared memory is not available, so collectives use plain MPI, which is "
+                    "slower. %s\nThe ranks of a node need one %s between them, with %d MiB free "
+                    "(in Docker: --shm-size, and --ipc=host between containers).",
+                    error,
+                    FOLDER,
+                    self._window_bytes // 2**20 + 1,
+                )
+            return None

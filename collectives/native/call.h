@@ -1,0 +1,69 @@
+// One collective call as the core sees it: Python's plan, and the tensors of whoever runs it.
+#pragma once
+
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "rankwise_transport.h"
+
+namespace rankwise {
+
+enum class Operation : int32_t {
+  kAllreduce,
+  kReducescatter,
+  kBroadcast,
+  kAllgather,
+  kAlltoall,
+  kBarrier,
+};
+
+// The fixed part of a plan, as `collectives/plans.py` packs it.
+struct PlanHeader {
+  uint64_t channel;
+  uint64_t signature;  // a hash of everything but shapes that the ranks must agree on
+  double prescale, postscale;
+  double timeout_seconds;  // negative for the group's own
+  Operation operation;
+  ReduceOp op;
+  DType compression;
+  int32_t root;         // within the group
+  int32_t uses_vendor;  // the attached transport carries the data, not the host collectives
+  int32_t title_bytes, fields_bytes, labels_bytes;
+};
+
+// The text that follows the header serves error messages alone.
+struct Plan : PlanHeader {
+  Plan(const std::byte* bytes, size_t size);
+
+  std::string_view title;   // "allreduce 'loss'"
+  std::string_view fields;  // what the signature hashes: a line of key, tab, value for each
+  std::string_view labels;  // a line per tensor, naming it as the caller would
+};
+
+using Shape = std::vector<int64_t>;
+
+struct Tensor {
+  DType dtype;  // any of TensorFlow's, for operations that only move data
+  size_t element_bytes;
+  Shape shape;
+  const std::byte* data;
+};
+
+class Call {
+ public:
+  explicit Call(const Plan& plan) : plan(plan) {}
+  virtual ~Call() = default;
+
+  // Memory for the result that has the dtype of `inputs[index]`.
+  virtual std::byte* allocate(size_t index, const Shape& shape) = 0;
+
+  const Plan plan;
+  std::vector<Tensor> inputs;
+  // alltoall: the rows for each rank. reducescatter: one number, the rows that this rank keeps.
+  std::optional<Shape> splits;
+  Shape received_splits;
+  void* stream = nullptr;
+};
+
+}  // namespace rankwise

@@ -1,0 +1,107 @@
+// How bytes get from one rank's host memory to another's: in rounds, through bounded mailboxes.
+// All host collectives are written once on top of this, for shared memory and MPI alike.
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "rankwise_transport.h"
+
+namespace rankwise {
+
+using Sizes = std::vector<size_t>;
+
+// Who is in a group, and how they wait for each other.
+struct Membership {
+  int32_t rank, size;
+  const int32_t* global_ranks;
+  double spin_seconds;
+  double stall_warning_seconds, timeout_seconds;  // 0 is never
+};
+
+// Every rank runs the same sequence of rounds. A round is: fill the outgoing mailboxes, call
+// `exchange` or `share`, read the inboxes. An inbox stays valid until the next of those calls.
+class Fabric {
+ public:
+  explicit Fabric(const Membership& members);
+  virtual ~Fabric() = default;
+
+  // A round with a different message for each peer, of up to `slot_bytes`.
+  virtual std::byte* outbox(int peer) = 0;
+  virtual void exchange(const Sizes& sent, const Sizes& received) = 0;
+
+  // A round with one message for all peers, of up to `notice_bytes`.
+  virtual std::byte* notice() = 0;
+  virtual void share(const Sizes& sizes) = 0;
+
+  // What `peer` sent in the last round. A rank's own notice is there too, unless it was the only
+  // one to post.
+  virtual const std::byte* inbox(int peer) const = 0;
+
+  // Tells the peers, where that is possible, that this rank will join no more rounds.
+  virtual void leave() {}
+
+  // Names the call in reports and, unless negative, replaces the timeout for it.
+  void begin_call(std::string_view title, double timeout_seconds);
+
+  const int rank, size;
+  const std::vector<int> global_ranks;
+  size_t slot_bytes = 0, notice_bytes = 0;
+  size_t opening_bytes = 0;  // the size of the round that opens a call
+
+ protected:
+  // One wait for the peers: spinning first, then sleeping under a deadline.
+  class Wait {
+   public:
+    explicit Wait(const Fabric& fabric) : fabric_(fabric) {}
+    // Passes a moment and returns true, until it is time to sleep instead.
+    bool spin();
+    // Warns once of a stall, and throws at the timeout.
+    void check_deadline();
+    double seconds() const;
+
+   private:
+    const Fabric& fabric_;
+    const std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+    bool warned_ = false;
+  };
+
+  // The global ranks that have not reached this round, or none if that cannot be known.
+  virtual std::vector<int> missing_ranks() const { return {}; }
+  // Whether this rank is the one that reports a stall.
+  virtual bool reports_stalls() const { return true; }
+
+  std::string call_title_;
+
+ private:
+  const double spin_seconds_, stall_warning_seconds_, default_timeout_seconds_;
+  double timeout_seconds_;
+  bool wait_is_expected_ = false;
+};
+
+size_t shared_window_bytes(int size);
+
+// `window` is `shared_window_bytes(size)` of zeros that every rank has mapped.
+std::unique_ptr<Fabric> make_shared_fabric(const Membership&, std::byte* window);
+
+// MPI as mpi4py loaded it. Handles are ints in MPICH and pointers in Open MPI; on the 64-bit Linux
+// ABIs either kind can be passed as a whole word.
+struct MpiLibrary {
+  using Handle = uintptr_t;
+  Handle communicator, byte_type;
+  int (*iallgather)(const void*, int, Handle, void*, int, Handle, Handle, Handle*);
+  int (*iallgatherv)(const void*, int, Handle, void*, const int*, const int*, Handle, Handle,
+                     Handle*);
+  int (*ialltoallv)(const void*, const int*, const int*, Handle, void*, const int*, const int*,
+                    Handle, Handle, Handle*);
+  int (*ibcast)(void*, int, Handle, int, Handle, Handle*);
+  int (*test)(Handle*, int*, void*);
+  int (*error_string)(int, char*, int*);
+};
+
+std::unique_ptr<Fabric> make_mpi_fabric(const Membership&, const MpiLibrary&);
+
+}  // namespace rankwise

@@ -1,0 +1,140 @@
+// Rounds through a window of shared memory: a round is one barrier, and no byte is copied for it.
+//
+// Each rank owns two areas and writes to them in turn. Peers read round k's area before they
+// arrive at barrier k+1, and its owner writes there again only after that barrier.
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <climits>
+
+#include "error.h"
+#include "fabric.h"
+
+namespace rankwise {
+namespace {
+
+constexpr size_t kWindowBudget = 16 << 20;  // a quarter of Docker's default /dev/shm
+constexpr size_t kLargestSlot = 256 << 10;  // what one round touches stays in a core's own cache
+constexpr size_t kOpeningBudget = 128 << 10;
+constexpr size_t kLine = 128;  // two cache lines, which processors fetch together
+
+struct alignas(kLine) Barrier {
+  std::atomic<uint32_t> arrivals;  // ever; also the futex
+  std::atomic<uint32_t> sleepers;
+};
+
+struct alignas(kLine) Presence {
+  std::atomic<uint32_t> round;  // the last that this rank reached
+  std::atomic<uint32_t> has_left;
+};
+
+size_t slot_bytes_for(size_t size) {
+  return std::clamp(kWindowBudget / (2 * size * size) / kLine * kLine, kLine, kLargestSlot);
+}
+
+class SharedFabric final : public Fabric {
+ public:
+  SharedFabric(const Membership& members, std::byte* window)
+      : Fabric(members),
+        barrier_(*reinterpret_cast<Barrier*>(window)),
+        presence_(reinterpret_cast<Presence*>(window + sizeof(Barrier))),
+        areas_(reinterpret_cast<std::byte*>(presence_ + size)) {
+    slot_bytes = slot_bytes_for(size);
+    notice_bytes = slot_bytes * size;
+    opening_bytes = std::min(notice_bytes, kLine + kOpeningBudget / size);
+  }
+
+  std::byte* outbox(int peer) override { return notice() + peer * slot_bytes; }
+  std::byte* notice() override { return area(rank, round_ + 1); }
+  const std::byte* inbox(int peer) const override { return area(peer, round_) + inbox_offset_; }
+
+  void exchange(const Sizes&, const Sizes&) override {
+    inbox_offset_ = rank * slot_bytes;
+    meet();
+  }
+
+  void share(const Sizes&) override {
+    inbox_offset_ = 0;
+    meet();
+  }
+
+  void leave() override {
+    presence_[rank].has_left = 1;
+    futex(FUTEX_WAKE, INT_MAX);
+  }
+
+ private:
+  std::byte* area(int owner, uint32_t round) const {
+    return areas_ + (2 * owner + round % 2) * notice_bytes;
+  }
+
+  void futex(int operation, uint32_t value, const timespec* timeout = nullptr) {
+    syscall(SYS_futex, &barrier_.arrivals, operation, value, timeout, nullptr, 0);
+  }
+
+  // The counters wrap, so they are compared by their difference.
+  bool is_complete(uint32_t arrivals) const { return int32_t(arrivals - round_ * size) >= 0; }
+  bool is_missing(int peer) const { return int32_t(presence_[peer].round - round_) < 0; }
+
+  void meet() {
+    presence_[rank].round.store(++round_, std::memory_order_release);
+    if (is_complete(++barrier_.arrivals)) {
+      if (barrier_.sleepers) futex(FUTEX_WAKE, INT_MAX);
+      return;
+    }
+    Wait wait(*this);
+    for (uint32_t seen; !is_complete(seen = barrier_.arrivals);) {
+      if (wait.spin()) continue;
+      check_departures();
+      wait.check_deadline();
+      const timespec nap{0, 100'000'000};
+      ++barrier_.sleepers;
+      futex(FUTEX_WAIT, seen, &nap);
+      --barrier_.sleepers;
+    }
+  }
+
+  void check_departures() const {
+    std::vector<int> gone;
+    for (int peer = 0; peer < size; ++peer)
+      if (presence_[peer].has_left && is_missing(peer)) gone.push_back(global_ranks[peer]);
+    if (!gone.empty())
+      throw Error(Code::kAborted, call_title_ + " cannot finish: " + name_ranks(gone) +
+                                      " left the group, by exiting, closing it or failing. Every "
+                                      "rank of a group must make the same calls.");
+  }
+
+  std::vector<int> missing_ranks() const override {
+    std::vector<int> missing;
+    for (int peer = 0; peer < size; ++peer)
+      if (is_missing(peer)) missing.push_back(global_ranks[peer]);
+    return missing;
+  }
+
+  bool reports_stalls() const override {
+    for (int peer = 0; peer < rank; ++peer)
+      if (!is_missing(peer)) return false;
+    return true;
+  }
+
+  Barrier& barrier_;
+  Presence* const presence_;
+  std::byte* const areas_;
+  uint32_t round_ = 0;
+  size_t inbox_offset_ = 0;
+};
+
+}  // namespace
+
+size_t shared_window_bytes(int size) {
+  return sizeof(Barrier) + size * (sizeof(Presence) + 2 * size * slot_bytes_for(size));
+}
+
+std::unique_ptr<Fabric> make_shared_fabric(const Membership& members, std::byte* window) {
+  return std::make_unique<SharedFabric>(members, window);
+}
+
+}  // namespace rankwise

@@ -1,0 +1,21 @@
+// What the ranks must agree on: as a hash for every call, and as words when the hashes differ.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "call.h"
+
+namespace rankwise {
+
+uint64_t signature_of(const Call& call);
+
+std::string describe(const Call& call);
+
+// Both take one text per rank of the group.
+std::string explain_disagreement(const Call& call, const std::vector<std::string>& descriptions,
+                                 const std::vector<int>& global_ranks);
+std::string explain_objections(const Call& call, const std::vector<std::string>& objections,
+                               const std::vector<int>& global_ranks);
+
+}  // namespace rankwise

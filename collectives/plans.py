@@ -1,0 +1,121 @@
+"""What Python tells the core about a call. `native/call.h` reads it."""
+
+import struct
+from dataclasses import dataclass
+from functools import cached_property
+from hashlib import blake2b
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from .groups import Group, Link, group_of_channel
+from .transport import DTYPE_NAMES, DTYPES, METHODS, REDUCE_OPS
+
+OPERATIONS = (*METHODS, "barrier")
+
+_HEADER = struct.Struct("=Q8sddd8i")
+
+Fields = tuple[tuple[str, object], ...]
+
+
+class Signature(NamedTuple):
+    """A call as the script made it, which all ranks must agree on. The core adds the shapes."""
+
+    function: str
+    name: str | None
+    fields: Fields = ()
+
+    @property
+    def title(self) -> str:
+        return self.function if self.name is None else f"{self.function} {self.name!r}"
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """One run of the op. A call whose tensors take different routes has several."""
+
+    link: Link
+    signature: Signature
+    operation: str
+    labels: tuple[str, ...] = ()
+    """What the script would call each input."""
+    uses_vendor: bool = False
+    op: str = "sum"
+    compression: str | None = None
+    prescale: float = 1.0
+    postscale: float = 1.0
+    root: int = 0
+    timeout: float | None = None
+
+    @cached_property
+    def encoded(self) -> "np.typing.NDArray[np.uint8]":
+        function, name, call_fields = self.signature
+        fields = (("operation", function), ("name", repr(name)), *call_fields)
+        route = "the vendor's transport" if self.uses_vendor else "mpi"
+        texts = [
+            text.encode(errors="backslashreplace")
+            for text in (
+                self.signature.title,
+                "".join(f"{key}\t{value}\n" for key, value in (*fields, ("route", route))),
+                "\n".join(self.labels),
+            )
+        ]
+        header = _HEADER.pack(
+            self.link.channel.id,
+            blake2b(texts[1], digest_size=8).digest(),
+            self.prescale,
+            self.postscale,
+            -1 if self.timeout is None else self.timeout,
+            OPERATIONS.index(self.operation),
+            REDUCE_OPS.index(self.op),
+            DTYPES.get(self.compression or "", 0),
+            self.root,
+            self.uses_vendor,
+            *map(len, texts),
+        )
+        return np.frombuffer(b"".join([header, *texts]), np.uint8)
+
+    @cached_property
+    def eager_tensor(self) -> tf.Tensor:
+        with tf.device("/device:CPU:0"):
+            return tf.constant(self.encoded)
+
+    @cached_property
+    def changes_nothing(self) -> bool:
+        """Whether each result is its input, so that the op need not run."""
+        return (
+            self.link.size == 1
+            and self.operation in ("allreduce", "broadcast", "barrier")
+            and (self.compression, self.prescale, self.postscale) == (None, 1, 1)
+        )
+
+
+class RecordedPlan(NamedTuple):
+    """What a gradient function can learn from the plan that its op was given."""
+
+    group: Group
+    title: str
+    operation: str
+    op: str
+    compression: str | None
+    prescale: float
+    postscale: float
+    root: int
+
+
+def decode(tensor: tf.Tensor) -> RecordedPlan:
+    encoded = tf.get_static_value(tensor).tobytes()
+    channel, _, prescale, postscale, _, operation, op, compression, root, _, title_bytes, *_ = (
+        _HEADER.unpack_from(encoded)
+    )
+    return RecordedPlan(
+        group_of_channel(channel),
+        encoded[_HEADER.size :][:title_bytes].decode(),
+        OPERATIONS[operation],
+        REDUCE_OPS[op],
+        DTYPE_NAMES.get(compression),
+        prescale,
+        postscale,
+        root,
+    )

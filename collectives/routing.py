@@ -1,0 +1,35 @@
+"""Which way a tensor travels. Pure functions, so that every rank decides alike."""
+
+from typing import NamedTuple
+
+from .transport import Transport
+
+_HALVES = ("float16", "bfloat16")
+
+
+class Route(NamedTuple):
+    uses_vendor: bool
+    wire_dtype: str
+    """What the transport is handed."""
+    wire_op: str
+
+
+def reduction_route(
+    vendor: Transport | None, operation: str, dtype: str, op: str, compression: str | None = None
+) -> Route:
+    """The vendor's library if it can do the job or one that emulates it; else the host's."""
+    if vendor is not None:
+        wire_dtype = dtype
+        if dtype in _HALVES and op not in ("min", "max"):
+            wire_dtype = "float32"  # a library would round after every addition
+        elif compression and dtype in ("float32", "float64"):
+            wire_dtype = compression
+        is_float_mean = op == "mean" and "float" in dtype
+        for wire_op in (op, "sum") if is_float_mean else (op,):
+            if vendor.supports(operation, wire_dtype, wire_op):
+                return Route(True, wire_dtype, wire_op)
+    return Route(False, dtype, op)
+
+
+def moves_by_vendor(vendor: Transport | None, operation: str, dtype: str) -> bool:
+    return vendor is not None and vendor.supports(operation, dtype, None)

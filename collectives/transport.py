@@ -1,0 +1,184 @@
+"""The interface behind which a communication library moves bytes. It knows no TensorFlow."""
+
+import ctypes
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from ctypes import POINTER, c_int32, c_size_t, c_void_p
+from functools import cached_property, partial
+from typing import Any, ClassVar, NamedTuple
+
+from devices import Team
+from devices.errors import describe_exception
+
+# The numbers and layouts of include/rankwise_transport.h.
+DTYPES = {
+    "int8": 6,
+    "uint8": 4,
+    "int32": 3,
+    "int64": 9,
+    "float16": 19,
+    "bfloat16": 14,
+    "float32": 1,
+    "float64": 2,
+}
+DTYPE_NAMES = {number: name for name, number in DTYPES.items()}
+REDUCE_OPS = ("sum", "mean", "min", "max", "product")
+METHODS = ("allreduce", "reducescatter", "broadcast", "allgather", "alltoall")
+ERROR_BYTES = 1024
+
+
+class _CBuffer(ctypes.Structure):
+    _fields_ = (("send", c_void_p), ("recv", c_void_p), ("count", c_size_t), ("dtype", c_int32))
+
+
+class _CTransfer(ctypes.Structure):
+    _fields_ = (
+        ("buffers", POINTER(_CBuffer)),
+        ("buffer_count", c_size_t),
+        ("send_counts", POINTER(c_size_t)),
+        ("recv_counts", POINTER(c_size_t)),
+        ("op", c_int32),
+        ("root", c_int32),
+        ("stream", c_void_p),
+    )
+
+
+_CMethod = ctypes.CFUNCTYPE(ctypes.c_int, c_void_p, POINTER(_CTransfer), c_void_p)
+
+
+class Table(ctypes.Structure):
+    """A `rankwise::TransportTable`: the five operations as C function pointers."""
+
+    _fields_ = (("self", c_void_p), *((name, _CMethod) for name in METHODS))
+
+
+def call_native(function: Any, *arguments: object) -> None:
+    """Calls a C function that returns non-zero on failure and takes an error buffer last."""
+    error = ctypes.create_string_buffer(ERROR_BYTES)
+    if function(*arguments, error):
+        raise RuntimeError(error.value.decode(errors="replace"))
+
+
+class Buffer(NamedTuple):
+    """One tensor's memory. Operations that only move data see it as `uint8`."""
+
+    send: int
+    recv: int
+    count: int  # type: ignore[assignment]
+    """Elements at `send`. It may be 0, and the addresses then mean nothing."""
+    dtype: str
+
+
+class Transport(ABC):
+    """One library's collectives for one team.
+
+    The constructor does what each rank can do alone, such as loading the library, and `connect`
+    does the rest. If either raises on any rank, all ranks close the transport.
+
+    Before an operation is called, the ranks have agreed on its arguments. It returns when the
+    result is complete. `stream` is the vendor's stream on which the inputs are being produced, or
+    0 if that is not known; host transports ignore it. Ranks are counted within the team.
+    """
+
+    name: ClassVar[str]
+    on_device: ClassVar[bool] = False
+    """Whether addresses are in the memory of `team.own.device`, and not the host's."""
+
+    def __init__(self, team: Team) -> None:
+        self.team = team
+
+    @abstractmethod
+    def connect(self) -> None: ...
+
+    @abstractmethod
+    def supports(self, operation: str, dtype: str, op: str | None) -> bool:
+        """The same answer on every rank. What is not supported is emulated, or goes through MPI.
+
+        A `mean` must not overflow where its true value fits, and truncates integers toward zero.
+        """
+
+    @abstractmethod
+    def allreduce(self, buffers: Sequence[Buffer], op: str, stream: int) -> None: ...
+
+    @abstractmethod
+    def reducescatter(self, buffer: Buffer, counts: Sequence[int], op: str, stream: int) -> None:
+        """Rank r receives the reduction of the r-th run of `counts[r]` elements."""
+
+    @abstractmethod
+    def broadcast(self, buffers: Sequence[Buffer], root: int, stream: int) -> None:
+        """Fills `recv` on every rank, the root too."""
+
+    @abstractmethod
+    def allgather(self, buffer: Buffer, counts: Sequence[int], stream: int) -> None: ...
+
+    @abstractmethod
+    def alltoall(
+        self, buffer: Buffer, send_counts: Sequence[int], recv_counts: Sequence[int], stream: int
+    ) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """Frees everything without waiting for peers, also if `connect` failed or never ran."""
+
+    def describe(self) -> str:
+        """A few words for the placement table and `collectives.route`."""
+        return self.name
+
+    @cached_property
+    def table(self) -> Table:
+        """What the core calls. This one calls back into the methods above, taking the GIL."""
+        return Table(None, *(_CMethod(partial(self._serve, name)) for name in METHODS))
+
+    def _serve(self, method: str, _: int, pointer: Any, error: int) -> int:
+        transfer = pointer.contents
+        buffers = [
+            Buffer(each.send or 0, each.recv or 0, each.count, DTYPE_NAMES[each.dtype])
+            for each in (transfer.buffers[: transfer.buffer_count] if transfer.buffers else ())
+        ]
+        arguments = [buffers if method in ("allreduce", "broadcast") else buffers[0]]
+        for counts in (transfer.send_counts, transfer.recv_counts):
+            if counts:
+                arguments.append(counts[: self.team.size])
+        extra = {"broadcast": [transfer.root]}.get(method, [])
+        if method in ("allreduce", "reducescatter"):
+            extra = [REDUCE_OPS[transfer.op]]
+        try:
+            getattr(self, method)(*arguments, *extra, transfer.stream or 0)
+        except BaseException as failure:  # ctypes would print it and report success
+            text = describe_exception(failure).encode()[: ERROR_BYTES - 1] + b"\0"
+            ctypes.memmove(error, text, len(text))
+            return 1
+        return 0
+
+
+class NativeTransport(Transport):
+    """A transport written in C++. Its `connect` sets `table`, and these methods call through it."""
+
+    def allreduce(self, buffers: Sequence[Buffer], op: str, stream: int) -> None:
+        self._call("allreduce", buffers, stream, op=REDUCE_OPS.index(op))
+
+    def reducescatter(self, buffer: Buffer, counts: Sequence[int], op: str, stream: int) -> None:
+        self._call(
+            "reducescatter", [buffer], stream, send_counts=_array(counts), op=REDUCE_OPS.index(op)
+        )
+
+    def broadcast(self, buffers: Sequence[Buffer], root: int, stream: int) -> None:
+        self._call("broadcast", buffers, stream, root=root)
+
+    def allgather(self, buffer: Buffer, counts: Sequence[int], stream: int) -> None:
+        self._call("allgather", [buffer], stream, recv_counts=_array(counts))
+
+    def alltoall(
+        self, buffer: Buffer, send_counts: Sequence[int], recv_counts: Sequence[int], stream: int
+    ) -> None:
+        counts = {"send_counts": _array(send_counts), "recv_counts": _array(recv_counts)}
+        self._call("alltoall", [buffer], stream, **counts)
+
+    def _call(self, method: str, buffers: Sequence[Buffer], stream: int, **fields: object) -> None:
+        array = (_CBuffer * len(buffers))(*((*each[:3], DTYPES[each.dtype]) for each in buffers))
+        transfer = _CTransfer(array, len(buffers), stream=stream, **fields)
+        call_native(getattr(self.table, method), self.table.self, transfer)
+
+
+def _array(counts: Sequence[int]) -> "ctypes.Array[c_size_t]":
+    return (c_size_t * len(counts))(*counts)

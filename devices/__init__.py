@@ -1,0 +1,37 @@
+"""Which rank am I, and which device is mine."""
+
+from .backend import Backend, Device, Seat, Status, Verdict
+from .context import Context
+from .errors import ConfigurationError
+from .lifecycle import (
+    current,
+    initialize,
+    is_initialized,
+    local_rank,
+    local_size,
+    rank,
+    shutdown,
+    size,
+)
+from .registry import register
+from .team import Team
+
+__all__ = [
+    "Backend",
+    "ConfigurationError",
+    "Context",
+    "Device",
+    "Seat",
+    "Status",
+    "Team",
+    "Verdict",
+    "current",
+    "initialize",
+    "is_initialized",
+    "local_rank",
+    "local_size",
+    "rank",
+    "register",
+    "shutdown",
+    "size",
+]

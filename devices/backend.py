@@ -1,0 +1,100 @@
+"""The interface behind which a vendor's hardware is found and claimed."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import ClassVar
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: str
+    """The name of its backend."""
+    index: int
+    """The vendor's number for it, as this process sees it."""
+    uuid: str | None = None
+    name: str = ""
+    pci_address: str | None = None
+    numa_node: int | None = None
+    tf_name: str = ""
+    """What `tf.device` calls it once it is pinned."""
+
+    @property
+    def identity(self) -> str:
+        """Equal for two processes of one machine exactly if they mean the same physical device."""
+        return self.uuid or self.pci_address or f"{self.kind}:{self.index}"
+
+    def __str__(self) -> str:
+        details = ", ".join(filter(None, (self.name, self.pci_address)))
+        return f"{self.kind}:{self.index}" + (f" ({details})" if details else "")
+
+
+class Status(Enum):
+    READY = "ready"
+    NO_HARDWARE = "no hardware"
+    NO_DRIVER = "no driver"
+    PLUGIN_MISSING = "TensorFlow plugin missing"
+    WRONG_TENSORFLOW = "wrong TensorFlow version"
+    UNUSABLE = "unusable"
+    """Hardware is present, and something else is in the way."""
+    BROKEN = "broken"
+    """The backend's own code failed."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What a backend found in this process."""
+
+    status: Status
+    reason: str = ""
+    fix: str = ""
+    devices: tuple[Device, ...] = ()
+    """Those that this process may take, best first."""
+    limited_by: str = ""
+    """The setting that narrows `devices`, such as `CUDA_VISIBLE_DEVICES=0,1`, for messages."""
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, (f"{self.status.value}.", self.reason, self.fix)))
+
+
+@dataclass(frozen=True)
+class Seat:
+    """What one rank has been given on its node."""
+
+    device: Device
+    local_rank: int
+    local_size: int
+    cores: int
+    memory_growth: bool
+    requested: bool
+    """Whether the backend was asked for by name."""
+
+
+class Backend(ABC):
+    """One kind of hardware. Only `pin` and `chosen_by_script` may import TensorFlow."""
+
+    name: ClassVar[str]
+    aliases: ClassVar[tuple[str, ...]] = ()
+    priority: ClassVar[int] = 50
+    """`auto` takes the ready backend with the highest. CUDA has 300, Gaudi 200, XPU 100, CPU 0."""
+    transports: ClassVar[tuple[str, ...]] = ()
+    """Those that `auto` tries before MPI, in order."""
+    exclusive: ClassVar[bool] = True
+    """Whether each rank needs a device to itself."""
+
+    @abstractmethod
+    def probe(self, requested: bool) -> Verdict:
+        """Looks for hardware and the software it needs, without opening a device."""
+
+    @abstractmethod
+    def pin(self, seat: Seat) -> Device:
+        """Makes `seat.device` the only accelerator that TensorFlow uses, and returns it."""
+
+    def chosen_by_script(self, devices: tuple[Device, ...]) -> Device | None:
+        """After `initialize(pin=False)`: the one device that the script left to TensorFlow."""
+        return None
+
+    def launch_environment(self, memory_growth: bool) -> Mapping[str, str]:
+        """Variables that the vendor reads while TensorFlow is imported."""
+        return {}

@@ -1,0 +1,63 @@
+"""Which backend this process uses, and why."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from .backend import Backend, Status, Verdict
+from .errors import ConfigurationError, describe_exception, list_choices
+from .settings import Settings
+
+
+@dataclass(frozen=True)
+class Selection:
+    backend: str
+    requested: bool
+    verdicts: Mapping[str, Verdict]
+    """Of every backend that was probed."""
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.verdicts[self.backend]
+
+
+def select_backend(backends: Mapping[str, Backend], settings: Settings) -> Selection:
+    """Probes `backends`, which come best first, as far as `settings` leave a choice."""
+    if settings.backend != "auto":
+        name = canonical_name(backends, settings)
+        verdict = probe(backends[name], requested=True)
+        if verdict.status is not Status.READY:
+            raise ConfigurationError(
+                f"{settings.source('backend')} asks for {name}, which is not available: {verdict}"
+            )
+        return Selection(name, True, {name: verdict})
+
+    verdicts = {name: probe(backend, requested=False) for name, backend in backends.items()}
+    chosen = next(name for name, verdict in verdicts.items() if verdict.status is Status.READY)
+    warnings = tuple(
+        f"The {name} backend cannot be used, so this job runs on {chosen}: {verdict} "
+        f"To run on {chosen} without this warning, set RANKWISE_BACKEND={chosen}."
+        for name, verdict in verdicts.items()
+        if verdict.status not in (Status.READY, Status.NO_HARDWARE)
+    )
+    return Selection(chosen, False, verdicts, warnings)
+
+
+def canonical_name(backends: Mapping[str, Backend], settings: Settings) -> str:
+    names = {alias: name for name, backend in backends.items() for alias in backend.aliases}
+    names |= {name: name for name in backends}
+    if settings.backend not in names:
+        choices = list_choices(settings.backend, ["auto", *sorted(names)])
+        raise ConfigurationError(f"{settings.source('backend')} is not valid. {choices}")
+    return names[settings.backend]
+
+
+def probe(backend: Backend, requested: bool) -> Verdict:
+    try:
+        verdict = backend.probe(requested)
+        if verdict.status is Status.READY and not verdict.devices:
+            raise ValueError("its verdict is 'ready' but lists no device")
+    except (Exception, SystemExit) as error:
+        reason = f"Its probe failed with {describe_exception(error)}."
+        return Verdict(Status.BROKEN, reason, "Report this to the backend's authors.")
+    return verdict
