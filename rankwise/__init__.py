@@ -1,0 +1,1 @@
+"""The `rankwise` command. Scripts import `devices` and `collectives` instead."""
