@@ -1,0 +1,113 @@
+"""Batch normalisation over the samples of all ranks.
+
+Keras has a flag for this, `synchronized=True`, which does nothing outside `tf.distribute`. Giving
+it a meaning here, and not a layer class of our own, keeps saved models free of Rankwise.
+"""
+
+from collections.abc import Sequence
+from functools import cache, wraps
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.saved_model.save_context import in_save_context
+
+import devices
+
+from ..groups import Group, link_of
+from ..reductions import allreduce
+from ..tracing import unconverted
+from .keras_versions import keras_of, set_untracked
+from .step_scope import current_step, is_alone
+
+_GROUP = "_rankwise_group"
+
+
+def SyncBatchNormalization(*args: Any, group: Group | None = None, **kwargs: Any) -> Any:
+    """A `BatchNormalization` layer that takes its statistics over all ranks' samples.
+
+    It is exact also when their batches differ in size. Other arguments go to that layer.
+    """
+    layer = tf.keras.layers.BatchNormalization(*args, **{**kwargs, "synchronized": True})
+    set_untracked(layer, _GROUP, group)
+    honour_synchronized(keras_of(layer))
+    return layer
+
+
+@cache
+def honour_synchronized(keras: Any) -> None:
+    layer_class = keras.layers.BatchNormalization
+    local_moments = layer_class._moments
+
+    def keras_3(layer: Any, inputs: tf.Tensor, mask: Any) -> Any:
+        if not _is_distributed(layer):
+            return local_moments(layer, inputs, mask)
+        return _moments(layer, inputs, layer._reduction_axes, False, mask)
+
+    def keras_2(
+        layer: Any, inputs: tf.Tensor, reduction_axes: Any, keep_dims: bool, mask: Any = None
+    ) -> Any:
+        if not _is_distributed(layer):
+            return local_moments(layer, inputs, reduction_axes, keep_dims, mask=mask)
+        return _moments(layer, inputs, reduction_axes, keep_dims, mask)
+
+    chosen: Any = keras_3 if hasattr(keras, "ops") else keras_2
+    layer_class._moments = unconverted(wraps(local_moments)(chosen))
+
+
+def _group_of(layer: Any) -> Group | None:
+    scope = current_step.get()
+    group: Group | None = vars(layer).get(_GROUP) or (scope.group if scope else None)
+    return group
+
+
+def _is_distributed(layer: Any) -> bool:
+    if not layer.synchronized or is_alone.get() or in_save_context():
+        return False
+    return devices.is_initialized() and link_of(_group_of(layer)).size > 1
+
+
+def _moments(
+    layer: Any, inputs: tf.Tensor, axes: Sequence[int], keep_dims: bool, mask: Any
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """In two passes, since the mean of squares loses the variance of data far from zero."""
+    axes = list(axes)
+    shape = [1 if axis in axes else length for axis, length in enumerate(inputs.shape)]
+    included = tf.ones_like(inputs, tf.bool)
+    if mask is not None:
+        included &= tf.cast(mask, tf.bool)[..., None]
+
+    def local_sum(values: tf.Tensor) -> tf.Tensor:
+        kept = values if mask is None else tf.where(included, values, tf.zeros_like(values))
+        return tf.reshape(tf.reduce_sum(kept, axes), shape)
+
+    group = _group_of(layer)
+    own_count = local_sum(tf.ones_like(inputs))
+    count, total = tf.unstack(_sum_over_ranks(tf.stack([own_count, local_sum(inputs)]), group))
+    count = tf.maximum(count, 1)
+    mean = total / count
+    # The variance is at its minimum around the mean, so no gradient flows that way.
+    squares = local_sum(tf.square(inputs - tf.stop_gradient(mean)))
+    variance = _sum_over_ranks(squares, group) / count
+    return (mean, variance) if keep_dims else (tf.squeeze(mean, axes), tf.squeeze(variance, axes))
+
+
+def _sum_over_ranks(value: tf.Tensor, group: Group | None) -> tf.Tensor:
+    scope = current_step.get()
+    shape, dtype = value.shape, value.dtype
+
+    def add_up(term: tf.Tensor) -> tf.Tensor:
+        return allreduce(term, "sum", group=group, name="batch normalization")
+
+    def add_up_and_record(term: tf.Tensor) -> tf.Tensor:
+        if scope:
+            scope.idle_actions.append(lambda: add_up(tf.zeros(shape, dtype)))
+        return add_up(term)
+
+    def gradient(upstream: tf.Tensor) -> tf.Tensor:
+        if scope is None or scope.weight is None:
+            return add_up_and_record(upstream)
+        # Each rank's loss counts by its weight, and the optimizer applies this rank's once more.
+        weight = tf.cast(scope.weight, dtype)
+        return add_up_and_record(upstream * weight) / weight
+
+    return tf.custom_gradient(lambda term: (add_up_and_record(term), gradient))(value)

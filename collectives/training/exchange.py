@@ -1,0 +1,128 @@
+"""Reduces a list of gradients, each of which may be dense, sparse or None on each rank."""
+
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from typing import Any
+
+import tensorflow as tf
+
+from ..reductions import allreduce
+from .buckets import buckets_of
+from .options import Options
+
+
+class Kind(IntEnum):
+    """Ordered so that the largest kind on any rank can hold the gradients of all."""
+
+    NONE = 0
+    SPARSE = 1
+    DENSE = 2
+
+
+def kind_of(gradient: Any) -> Kind:
+    if gradient is None:
+        return Kind.NONE
+    return Kind.SPARSE if isinstance(gradient, tf.IndexedSlices) else Kind.DENSE
+
+
+def as_kind(gradient: Any, variable: Any, kind: Kind) -> Any:
+    """`gradient`, or zeros in place of None, in the form in which all ranks send it."""
+    if kind is Kind.NONE:
+        return None
+    if kind is Kind.DENSE and gradient is not None:
+        return tf.convert_to_tensor(gradient)
+    static = tf.TensorShape(variable.shape)
+    shape = (
+        tf.constant(static, tf.int64) if static.is_fully_defined() else tf.shape(variable, tf.int64)
+    )
+    if kind is Kind.DENSE:
+        return tf.zeros(shape, variable.dtype)
+    if gradient is None:
+        no_rows = tf.zeros([0, *static[1:]], variable.dtype)
+        return tf.IndexedSlices(no_rows, tf.zeros([0], tf.int64), shape)
+    return tf.IndexedSlices(gradient.values, tf.cast(gradient.indices, tf.int64), shape)
+
+
+def scaled(gradient: Any, factor: tf.Tensor | None) -> Any:
+    if gradient is None or factor is None:
+        return gradient
+    if isinstance(gradient, tf.IndexedSlices):
+        values = scaled(gradient.values, factor)
+        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
+    return gradient * tf.cast(factor, gradient.dtype)
+
+
+class Exchange:
+    """One reduction of `gradients`. Creating it compares their kinds across the ranks."""
+
+    def __init__(
+        self, gradients: Sequence[Any], variables: Sequence[Any], options: Options
+    ) -> None:
+        self._gradients, self._variables, self._options = gradients, variables, options
+        self._buckets = buckets_of(variables, options.group)
+        self._kinds = [kind_of(gradient) for gradient in gradients]
+        if options.sparse_as_dense:
+            self._kinds = [Kind.DENSE if kind else kind for kind in self._kinds]
+        own = tf.constant([self._kinds, [-kind for kind in self._kinds]], tf.float32)
+        self._extremes = allreduce(own, "max", group=options.group, name="kinds of gradients")
+        # A graph's structure is fixed before it can know what the other ranks have.
+        self._is_certain = tf.executing_eagerly() or set(self._kinds) <= {Kind.DENSE}
+        if tf.executing_eagerly():
+            self._kinds = [Kind(int(kind)) for kind in self._extremes.numpy()[0]]
+
+    def then(self, consume: Callable[[list[Any]], object]) -> None:
+        """Passes the reduced gradients on, whatever kinds the other ranks have."""
+        if self._is_certain:
+            consume(self.result())
+            return
+        # Buckets ahead of the first doubtful gradient stay outside the branch, free to overlap.
+        sure = next(
+            number
+            for number, bucket in enumerate(self._buckets)
+            if any(self._kinds[index] is not Kind.DENSE for index in bucket)
+        )
+        head = self._reduce(self._kinds, range(sure))
+
+        def finish(kinds: list[Kind]) -> None:
+            consume(_in_order(head | self._reduce(kinds, range(sure, len(self._buckets)))))
+
+        all_dense = [Kind.DENSE] * len(self._kinds)
+        tf.cond(self._ranks_agree(), lambda: finish(self._kinds), lambda: finish(all_dense))
+
+    def result(self) -> list[Any]:
+        """The reduced gradients. In a graph, each must be of one kind on all ranks."""
+        checks = []
+        if not self._is_certain:
+            advice = (
+                "A gradient is None or sparse on only some ranks, which DistributedGradientTape "
+                "cannot return inside tf.function. Use DistributedOptimizer instead, or pass "
+                "unconnected_gradients='zero' and sparse_as_dense=True."
+            )
+            checks.append(tf.Assert(self._ranks_agree(), [advice]))
+        with tf.control_dependencies(checks):
+            return _in_order(self._reduce(self._kinds, range(len(self._buckets))))
+
+    def _ranks_agree(self) -> tf.Tensor:
+        return tf.reduce_all(tf.equal(self._extremes[0], -self._extremes[1]))
+
+    def _reduce(self, kinds: list[Kind], numbers: range) -> dict[int, Any]:
+        options = self._options
+        reduced: dict[int, Any] = {}
+        for number in numbers:
+            bucket = {
+                index: as_kind(self._gradients[index], self._variables[index], kinds[index])
+                for index in self._buckets[number]
+            }
+            results = allreduce(
+                list(bucket.values()),
+                options.op,
+                compression=options.compression,
+                group=options.group,
+                name=f"gradients, bucket {number + 1} of {len(self._buckets)}",
+            )
+            reduced.update(zip(bucket, results, strict=True))
+        return reduced
+
+
+def _in_order(by_index: dict[int, Any]) -> list[Any]:
+    return [by_index[index] for index in range(len(by_index))]

@@ -1,0 +1,90 @@
+"""Making the ranks' variables equal, and checking that they are."""
+
+from collections.abc import Sequence
+from hashlib import blake2b
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from devices.errors import name_camps
+
+from ..groups import Group, link_of
+from ..movement import broadcast
+from ..objects import allgather_object
+from ..tracing import unconverted
+from .buckets import buckets_of
+from .keras_versions import is_seed_state, tf_variable, unique, variable_name
+
+
+@unconverted
+def broadcast_variables(variables: Any, root: int = 0, *, group: Group | None = None) -> None:
+    """Gives a nest of variables the values that they have on the global rank `root`.
+
+    Random seed state is skipped, so that each rank keeps its own dropout.
+    """
+    shared = _shared_state(variables, "broadcast_variables", group)
+    # The count is in the name so that ranks with different lists fail before anything is assigned.
+    name = f"{len(shared)} variables"
+    for bucket in buckets_of(shared, group) or [[]]:
+        targets = [tf_variable(shared[index]) for index in bucket]
+        values = broadcast(targets, root, group=group, name=name)
+        for target, value in zip(targets, values, strict=True):
+            target.assign(value)
+
+
+def check_replicas(variables: Any, *, group: Group | None = None) -> None:
+    """Checks that a nest of variables holds the same bits on every rank, seed state aside.
+
+    Raises:
+        tf.errors.FailedPreconditionError: on every rank, naming the first variable that differs.
+    """
+    shared = _shared_state(variables, "check_replicas", group)
+    for index, camps in differences(shared, group).items():
+        raise tf.errors.FailedPreconditionError(
+            None,
+            None,
+            f"The replicas differ, first in {variable_name(shared[index])} (variable {index + 1} "
+            f"of {len(shared)}): {camps}. Start all ranks from the same weights with "
+            "broadcast_variables, and change them only through a distributed optimizer.",
+        )
+
+
+def differences(variables: Sequence[Any], group: Group | None) -> dict[int, str]:
+    """For each variable that is not the same everywhere, which ranks hold which value."""
+    link = link_of(group)
+    if link.size == 1:
+        return {}
+    by_rank = allgather_object(list(map(_checksum, variables)), group=group, name="check_replicas")
+    if len(set(map(len, by_rank))) > 1:
+        counts = name_camps(zip(link.ranks, map(len, by_rank), strict=True))
+        raise tf.errors.FailedPreconditionError(
+            None, None, f"The ranks have different numbers of variables: {counts}."
+        )
+    return {
+        index: name_camps(zip(link.ranks, checksums, strict=True))
+        for index, checksums in enumerate(zip(*by_rank, strict=True))
+        if len(set(checksums)) > 1
+    }
+
+
+def _checksum(variable: Any) -> str:
+    value = np.asarray(tf.convert_to_tensor(tf_variable(variable)))
+    digest = blake2b(f"{value.dtype}{value.shape}".encode(), digest_size=8)
+    if value.dtype == object:
+        digest.update(repr(value.tolist()).encode())
+    else:
+        digest.update(value.reshape(-1).view(np.uint8).data)
+    return f"checksum {digest.hexdigest()}"
+
+
+def _shared_state(variables: Any, function: str, group: Group | None) -> list[Any]:
+    flat = unique(tf.nest.flatten(variables))
+    with link_of(group):
+        for each in flat:
+            if not hasattr(each, "assign"):
+                raise TypeError(
+                    f"{function} needs variables, but got a {type(each).__name__}. Pass a list "
+                    "such as model.variables."
+                )
+    return [variable for variable in flat if not is_seed_state(variable)]

@@ -1,0 +1,60 @@
+"""Ramps the learning rate up to one that suits the combined batch."""
+
+import numbers
+from typing import Any
+
+import tensorflow as tf
+
+from ..groups import Group, link_of
+from ..objects import allgather_object
+from .keras_versions import learning_rate_variable
+
+
+class LearningRateWarmup(tf.keras.callbacks.Callback):  # type: ignore[misc]
+    """Raises the rate, batch by batch, from `learning_rate` to that times the number of ranks.
+
+    After `epochs` epochs it leaves the rate alone, so other schedules can follow. The rate depends
+    only on the epoch and batch, so a resumed run continues the ramp. If the number of batches is
+    not known, the rate rises once per epoch.
+
+    Args:
+        learning_rate: the rate that suits one rank's batch.
+    """
+
+    def __init__(
+        self, learning_rate: float, epochs: int = 5, *, group: Group | None = None
+    ) -> None:
+        super().__init__()
+        if not isinstance(learning_rate, numbers.Real) or not learning_rate > 0:
+            raise ValueError(
+                f"learning_rate={learning_rate!r} is not valid. Pass a positive number."
+            )
+        if not isinstance(epochs, numbers.Integral) or epochs < 1:
+            raise ValueError(f"epochs={epochs!r} is not valid. Pass a whole number, 1 or more.")
+        self._base_rate, self._epochs, self._group = float(learning_rate), epochs, group
+        self._epoch = 0
+        self._steps: int | None = None
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        if learning_rate_variable(self.model.optimizer) is None:
+            raise ValueError(
+                "LearningRateWarmup cannot change a rate that a schedule computes. Give the "
+                "optimizer a number, or put the warm-up into the schedule."
+            )
+        steps = allgather_object(self.params.get("steps"), group=self._group, name="warm-up")
+        self._steps = max(steps) if all(steps) else None
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._epoch = epoch
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._set_rate(min(1, (batch + 1) / self._steps) if self._steps else 0)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._set_rate(1)
+
+    def _set_rate(self, fraction_of_epoch: float) -> None:
+        rate = learning_rate_variable(self.model.optimizer)
+        if self._epoch < self._epochs and rate is not None:
+            progress = (self._epoch + fraction_of_epoch) / self._epochs
+            rate.assign(self._base_rate * (1 + (link_of(self._group).size - 1) * progress))
