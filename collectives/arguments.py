@@ -61,7 +61,7 @@ def flatten(values: Any, function: str) -> tuple[Layout, list[Any]]:
     ):
         paths = tuple(tf.__internal__.nest.yield_flat_paths(values))
 
-    kinds = []
+    kinds: list[Any] = []
     for index, leaf in enumerate(leaves):
         if isinstance(leaf, tf.IndexedSlices):
             kinds.append(Sparse(leaf.values.dtype, leaf.indices.dtype))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from devices import ConfigurationError, Team
 
-from .transport import Table, call_native
+from .transport import Table, address_of_function, call_native
 
 # A wait spins this long before it sleeps, since waking takes some 50 microseconds. Where ranks
 # share cores, spinning delays the very rank that is being waited for.
@@ -94,6 +94,6 @@ def _mpi_library(team: Team) -> "ctypes.Array[c_size_t]":
 
     assert team.comm is not None
     loaded = ctypes.CDLL(MPI.__file__)  # a lookup here also searches the libraries that it links
-    functions = [ctypes.cast(loaded[f"MPI_{name}"], c_void_p).value for name in _MPI_FUNCTIONS]
+    functions = [address_of_function(loaded[f"MPI_{name}"]) for name in _MPI_FUNCTIONS]
     words = [team.comm.handle, MPI.BYTE.handle, *functions]
     return (c_size_t * len(words))(*words)

@@ -6,32 +6,36 @@ from typing import Any
 
 import tensorflow as tf
 
-from .launch import OP, SPLIT_OP
+from .launch import OP, gradient_of
 from .plans import RecordedPlan, decode
 
 Gradients = list[tf.Tensor | None]
+
+_FIRST_VALUE = 3  # among the op's inputs
 
 
 @cache
 def register() -> None:
     tf.RegisterGradient(OP)(_gradient)
-    tf.RegisterGradient(SPLIT_OP)(_gradient)
 
 
 def _gradient(op: Any, *upstream: Any) -> Gradients:
     plan = decode(op.inputs[0])
-    options = 2 if op.type == SPLIT_OP else 1
-    inputs = list(op.inputs)[options:]
+    inputs = list(op.inputs)[_FIRST_VALUE:]
     # Every rank must send the same tensors back, whichever of the results it went on to use.
     indices = [i for i, x in enumerate(inputs) if x.dtype.is_floating or x.dtype.is_complex]
     dense = [
         tf.zeros_like(op.outputs[i]) if upstream[i] is None else tf.convert_to_tensor(upstream[i])
         for i in indices
     ]
-    adjoints = _Adjoint(plan, op).of([inputs[i] for i in indices], dense)
+    previous = gradient_of.set(op.outputs[-1])
+    try:
+        adjoints = _Adjoint(plan, op).of([inputs[i] for i in indices], dense)
+    finally:
+        gradient_of.reset(previous)
     gradients: Gradients = [None] * len(op.inputs)
     for index, adjoint in zip(indices, adjoints, strict=True):
-        gradients[options + index] = adjoint
+        gradients[_FIRST_VALUE + index] = adjoint
     return gradients
 
 
@@ -76,7 +80,7 @@ class _Adjoint:
         return tf.where(self._plan.group.rank == self._plan.root, total, tf.zeros_like(total))
 
     def _of_alltoall(self, x: tf.Tensor, upstream: tf.Tensor) -> tf.Tensor:
-        returned, _ = self._movement.alltoall(upstream, self._op.outputs[-1], **self._where)
+        returned, _ = self._movement.alltoall(upstream, self._op.outputs[-2], **self._where)
         return tf.reshape(returned, tf.shape(x, tf.int64))
 
     def _slope(self, x: tf.Tensor) -> tf.Tensor | float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import tensorflow as tf
@@ -16,7 +17,11 @@ from .groups import Group, Link, link_of, settle
 from .plans import Plan
 from .transport import call_native
 
-OP, SPLIT_OP = "RankwiseCollective", "RankwiseSplitCollective"
+# `native/tensorflow_op.cc` says how they differ.
+OP, PLAIN_OP = "RankwiseCollective", "RankwisePlainCollective"
+
+gradient_of: ContextVar[tf.Tensor | None] = ContextVar("gradient_of", default=None)
+"""The number of the call whose gradient is being computed."""
 
 call_native(native.library().rankwise_register_ops)
 
@@ -58,49 +63,50 @@ def device_scope(plan: Plan) -> AbstractContextManager[object]:
 
 
 def _launch(plan: Plan, values: Sequence[tf.Tensor], splits: tf.Tensor | None) -> list[tf.Tensor]:
-    if not tf.executing_eagerly():
-        return _add_to_graph(plan, values, splits)
-    # The call that TensorFlow's generated op wrappers make. It also records the op on any tape.
-    execute = pywrap_tfe.TFE_Py_FastPathExecute
+    forward = gradient_of.get()
+    is_eager = tf.executing_eagerly()
+    if is_eager and splits is None and forward is None and pywrap_tfe.TFE_Py_TapeSetIsEmpty():
+        return _execute(PLAIN_OP, plan.eager_tensor, values) or []
+
+    numbers = [tf.constant(0, tf.int64) if each is None else each for each in (splits, forward)]
+    if is_eager:
+        results, received, _ = _execute(OP, plan.eager_tensor, *numbers, values)
+    else:
+        *results, received, _ = _add_to_graph(plan, values, *numbers)
+    return results if splits is None else [*results, received]
+
+
+def _execute(op: str, *inputs: object) -> Any:
+    """The call that TensorFlow's generated op wrappers make. It also records the op on any tape."""
     try:
-        if splits is None:
-            return execute(context.context(), OP, None, plan.eager_tensor, values) or []
-        results, received = execute(
-            context.context(), SPLIT_OP, None, plan.eager_tensor, splits, values
-        )
+        return pywrap_tfe.TFE_Py_FastPathExecute(context.context(), op, None, *inputs)
     except core._NotOkStatusException as failure:
         raise core._status_to_exception(failure) from None
-    return [*results, received]
 
 
 def _add_to_graph(
-    plan: Plan, values: Sequence[tf.Tensor], splits: tf.Tensor | None
+    plan: Plan, values: Sequence[tf.Tensor], splits: tf.Tensor, forward: tf.Tensor
 ) -> list[tf.Tensor]:
-    graph = tf.compat.v1.get_default_graph()
     with plan.link:
-        _check_graph(graph, plan.signature.title)
-    inputs = {"plan": tf.constant(plan.encoded), "values": list(values)}
-    if splits is not None:
-        inputs["splits"] = splits
+        _check_graph(tf.compat.v1.get_default_graph(), plan.signature.title)
     with order.next_turn() as turn:
         _, _, op, _ = op_def_library._apply_op_helper(
-            OP if splits is None else SPLIT_OP, name=plan.signature.function, **inputs
+            OP,
+            name=plan.operation,
+            plan=tf.constant(plan.encoded),
+            splits=splits,
+            gradient_of=forward,
+            values=list(values),
         )
         turn.append(op)
 
-    results = list(op.outputs)
-    for value, result in zip(values, results, strict=False):
-        keeps_rows = plan.operation in ("allreduce", "broadcast")
-        result.set_shape(value.shape if keeps_rows else [None] + value.shape[1:])  # noqa: RUF005
-    if splits is not None:
-        results[-1].set_shape([None])
-    record_gradient(op, results)
-    return results
-
-
-def record_gradient(op: Any, results: list[tf.Tensor]) -> None:
-    """Shows the op to a tape that is open inside the traced function."""
-    tf.__internal__.record_gradient(op.type, op.inputs, ("T", op.get_attr("T")), results)
+    keeps_rows = plan.operation in ("allreduce", "broadcast")
+    shapes = [x.shape if keeps_rows else tf.TensorShape([None]) + x.shape[1:] for x in values]
+    for output, shape in zip(op.outputs, [*shapes, [None], []], strict=True):
+        output.set_shape(shape)
+    outputs = list(op.outputs)
+    tf.__internal__.record_gradient(OP, op.inputs, ("T", op.get_attr("T")), outputs)
+    return outputs
 
 
 def _check_graph(graph: tf.Graph, title: str) -> None:

@@ -76,11 +76,9 @@ def alltoall(
     [(plan, _)] = _plan_move(
         link, link.vendor, signature, "alltoall", ("the value",), (tensor.dtype,), 0
     )
-    # Only the op with splits says what it received, which the gradient needs.
-    sent = _even_splits(tensor, link.size) if counts is None else tf.cast(counts, tf.int64)
-    result, received = launch(plan, [tensor], sent)
     if counts is None:
-        return result
+        return launch(plan, [tensor])[0]
+    result, received = launch(plan, [tensor], tf.reshape(tf.cast(counts, tf.int64), [-1]))
     return result, tf.cast(tf.ensure_shape(received, [link.size]), counts.dtype)
 
 
@@ -142,9 +140,3 @@ def _checked_splits(splits: Any) -> tf.Tensor:
     if not counts.dtype.is_integer or counts.shape.rank not in (1, None):
         raise TypeError(f"splits={splits!r} is not valid. Pass a vector of integers, one per rank.")
     return counts
-
-
-def _even_splits(tensor: tf.Tensor, ranks: int) -> tf.Tensor:
-    # The sum gives a scalar no rows, and leaves it to the op to tell every rank.
-    rows = tf.reduce_sum(tf.shape(tensor, tf.int64)[:1])
-    return (rows + tf.range(ranks - 1, -1, -1, dtype=tf.int64)) // ranks

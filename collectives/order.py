@@ -1,19 +1,26 @@
 """Makes the collectives of a graph run in the order in which they were traced.
 
 Calls match by order, and TensorFlow runs whatever is ready. So each collective sits between a read
-and a write of one variable, the token. TensorFlow keeps a variable's reads and writes in program
-order, also across nested functions, `tf.cond` and `tf.while_loop`. It has one gap: the backward
-graph that it builds for an eager tape gets no such dependencies, so they are added here.
+and a write of one variable, the token. Any nested function, `tf.cond` or `tf.while_loop` that holds
+a collective then takes the token as an input, however long ago it was traced, and each op that
+takes the token gets a control dependency on the previous one in its graph.
+
+TensorFlow's own ordering of a variable's users is not enough. It is missing from the backward
+graph of an eager tape, and it loses track of a handle that has passed through a loop or a call.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import wraps
-from itertools import pairwise
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.ops import gradients_util
+from tensorflow.python.framework.func_graph import FuncGraph
+from tensorflow.python.ops.handle_data_util import get_resource_handle_data
+
+# Every alias of a handle carries its variable's shape, so an odd shape identifies the token. A
+# script's variable of this shape would merely be ordered too.
+TOKEN_SHAPE = (1,) * 7
 
 _token: tf.Variable | None = None
 
@@ -22,8 +29,9 @@ def token() -> tf.Variable:
     global _token
     if _token is None:
         with tf.init_scope(), tf.device(None):
-            _token = tf.Variable(0.0, trainable=False, name="rankwise_order")
-        gradients_util._GradientsHelper = _ordering(gradients_util._GradientsHelper)
+            _token = tf.Variable(tf.zeros(TOKEN_SHAPE), trainable=False, name="rankwise_order")
+        FuncGraph.capture = _capturing_from_forward_graph(FuncGraph.capture)
+        FuncGraph._create_op_internal = _chaining(FuncGraph._create_op_internal)
     return _token
 
 
@@ -40,25 +48,43 @@ def next_turn() -> Iterator[list[tf.Operation]]:
         tf.raw_ops.AssignVariableOp(resource=handle, value=value)
 
 
-def _ordering(build_gradients: Any) -> Any:
-    @wraps(build_gradients)
-    def build_and_order(*args: Any, **kwargs: Any) -> Any:
-        gradients = build_gradients(*args, **kwargs)
-        graph = tf.compat.v1.get_default_graph()
-        if graph.building_function and getattr(graph, "experimental_acd_manager", None) is None:
-            _chain_token_users(graph)
-        return gradients
+def _chaining(create_op: Any) -> Any:
+    @wraps(create_op)
+    def create_and_chain(graph: Any, op_type: str, *args: Any, **kwargs: Any) -> Any:
+        op = create_op(graph, op_type, *args, **kwargs)
+        if op_type != "Identity" and any(map(_is_token, op.inputs)):
+            _append_to_chain(graph, op)
+        return op
 
-    return build_and_order
+    return create_and_chain
 
 
-def _chain_token_users(graph: Any) -> None:
-    """The users are our reads and writes, and calls of functions that hold collectives."""
-    for outside, inside in graph.captures:
-        if outside is token().handle:
-            consumers = set(inside.consumers())
-            users = [op for op in graph.get_operations() if op in consumers]
-            for earlier, later in pairwise(users):
-                later._add_control_input(earlier)
-            if users and users[-1] not in graph.control_outputs:
-                graph.control_outputs.append(users[-1])
+def _is_token(tensor: tf.Tensor) -> bool:
+    if tensor.dtype != tf.resource:
+        return False
+    contents = get_resource_handle_data(tensor).shape_and_type
+    return len(contents) == 1 and tuple(dim.size for dim in contents[0].shape.dim) == TOKEN_SHAPE
+
+
+def _capturing_from_forward_graph(capture: Any) -> Any:
+    """The gradient of a `tf.cond` or `tf.while_loop` cannot capture an eager tensor."""
+    eager_handle = token().handle
+
+    @wraps(capture)
+    def capture_token(graph: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        if tensor is eager_handle and hasattr(graph, "_forward_graph"):
+            tensor = next(filter(_is_token, graph._forward_graph.inputs), tensor)
+        return capture(graph, tensor, *args, **kwargs)
+
+    return capture_token
+
+
+def _append_to_chain(graph: Any, op: tf.Operation) -> None:
+    previous = getattr(graph, "_rankwise_last_turn", None)
+    graph._rankwise_last_turn = op
+    if previous is not None:
+        op._add_control_input(previous)
+    if getattr(graph, "experimental_acd_manager", None) is None:
+        # Nothing else tells this graph's callers to wait for the op.
+        graph.control_outputs = [each for each in graph.control_outputs if each is not previous]
+        graph.control_outputs.append(op)

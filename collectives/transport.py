@@ -59,6 +59,10 @@ def call_native(function: Any, *arguments: object) -> None:
         raise RuntimeError(error.value.decode(errors="replace"))
 
 
+def address_of_function(function: Any) -> int:
+    return ctypes.cast(function, c_void_p).value or 0
+
+
 class Buffer(NamedTuple):
     """One tensor's memory. Operations that only move data see it as `uint8`."""
 
@@ -175,7 +179,8 @@ class NativeTransport(Transport):
         self._call("alltoall", [buffer], stream, **counts)
 
     def _call(self, method: str, buffers: Sequence[Buffer], stream: int, **fields: object) -> None:
-        array = (_CBuffer * len(buffers))(*((*each[:3], DTYPES[each.dtype]) for each in buffers))
+        structs = [_CBuffer(*each[:3], DTYPES[each.dtype]) for each in buffers]
+        array = (_CBuffer * len(structs))(*structs)
         transfer = _CTransfer(array, len(buffers), stream=stream, **fields)
         call_native(getattr(self.table, method), self.table.self, transfer)
 

@@ -45,7 +45,7 @@ def initialize(
         ConfigurationError: on every rank, whichever of them is at fault.
     """
     global _session
-    arguments = {
+    arguments: dict[str, object] = {
         "backend": backend,
         "transport": transport,
         "hierarchical": hierarchical,

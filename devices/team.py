@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from . import mpi
 from .backend import Device
@@ -127,7 +127,8 @@ class Team:
         comm = None
         if self.comm is not None and len(ranks) > 1:
             included = self.rank in ranks
-            comm = self.comm.Split(included, ranks.index(self.rank) if included else 0)
+            key = ranks.index(self.rank) if included else 0
+            comm = cast("Intracomm", self.comm.Split(included, key))
             if not included:
                 comm.Free()
         if self.rank not in ranks:

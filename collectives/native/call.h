@@ -64,6 +64,9 @@ class Call {
   std::optional<Shape> splits;
   Shape received_splits;
   void* stream = nullptr;
+  // Calls are numbered from 1 in each group. A gradient names the call that it belongs to, since
+  // ranks whose graphs differ may come to their gradients in different orders.
+  int64_t number = 0, gradient_of = 0;
 };
 
 }  // namespace rankwise

@@ -172,7 +172,7 @@ void Channel::carry(const Call& call, HostMethod host_method, VendorMethod vendo
     throw Error(Code::kAborted, std::string(call.plan.title) + " failed: " + error);
 }
 
-Shape Channel::open_with_numbers(const Call& call, const Shape& own, const std::string& objection) {
+Shape Channel::open_with_numbers(Call& call, const Shape& own, const std::string& objection) {
   const size_t bytes = own.size() * sizeof(int64_t);
   Shape all(own.size() * fabric_->size);
   if (bytes > opening_.payload_capacity()) {
@@ -223,8 +223,8 @@ void Channel::broadcast(Call& call) {
 
 void Channel::reducescatter(Call& call) {
   const Tensor& input = call.inputs[0];
-  const Shape stated = open_with_numbers(call, call.splits.value_or(Shape{0}),
-                                         objection_to_scalar(input));
+  const Shape stated =
+      open_with_numbers(call, call.splits.value_or(Shape{0}), objection_to_scalar(input));
   const Shape rows = call.splits ? stated : even_splits(input.shape[0], fabric_->size);
   const std::string objection = objection_to_splits(rows, input.shape[0], fabric_->size);
   if (!objection.empty()) throw SharedError(Code::kInvalidArgument, objection);
@@ -232,7 +232,8 @@ void Channel::reducescatter(Call& call) {
   const Buffer buffer =
       as_elements(input, call.allocate(0, with_rows(input.shape, rows[fabric_->rank])));
   const Sizes counts = times(rows, product(input.shape, 1));
-  carry(call, &HostCollectives::reducescatter, &TransportTable::reducescatter, transfer_of(call, &buffer, 1, counts.data()));
+  carry(call, &HostCollectives::reducescatter, &TransportTable::reducescatter,
+        transfer_of(call, &buffer, 1, counts.data()));
 }
 
 void Channel::allgather(Call& call) {
@@ -247,10 +248,12 @@ void Channel::allgather(Call& call) {
   for (size_t index = 0; index < tensors; ++index) {
     const Tensor& input = call.inputs[index];
     Shape rows;
-    for (int peer = 0; peer < fabric_->size; ++peer) rows.push_back(all_rows[peer * tensors + index]);
+    for (int peer = 0; peer < fabric_->size; ++peer)
+      rows.push_back(all_rows[peer * tensors + index]);
     const Buffer buffer = as_bytes(input, call.allocate(index, with_rows(input.shape, sum(rows))));
     const Sizes counts = times(rows, row_bytes(input));
-    carry(call, &HostCollectives::allgather, &TransportTable::allgather, transfer_of(call, &buffer, 1, nullptr, counts.data()));
+    carry(call, &HostCollectives::allgather, &TransportTable::allgather,
+          transfer_of(call, &buffer, 1, nullptr, counts.data()));
   }
 }
 

@@ -35,7 +35,7 @@ class Channel {
   void alltoall(Call& call);
 
   // Opens the call, and returns the `own` numbers of every rank, end to end.
-  Shape open_with_numbers(const Call& call, const Shape& own, const std::string& objection);
+  Shape open_with_numbers(Call& call, const Shape& own, const std::string& objection);
 
   using HostMethod = void (HostCollectives::*)(const Transfer&);
   using VendorMethod = TransportTable::Method TransportTable::*;

@@ -29,8 +29,9 @@ bool Opening::try_to_agree(const Call& call, const std::string& objection) {
     objected |= header(peer).objects;
   }
   if (!agreed)
-    throw SharedError(Code::kFailedPrecondition,
-                      explain_disagreement(call, gather_text(describe(call)), fabric_.global_ranks));
+    throw SharedError(
+        Code::kFailedPrecondition,
+        explain_disagreement(call, gather_text(describe(call)), fabric_.global_ranks));
   if (objected)
     throw SharedError(Code::kInvalidArgument,
                       explain_objections(call, gather_text(objection), fabric_.global_ranks));

@@ -19,12 +19,13 @@ class Opening {
   // Returns once all ranks agree, and throws a SharedError on every rank if they don't, or if
   // any of them brings an `objection` to its own arguments.
   template <class WritePayload>
-  void hold(const Call& call, const std::string& objection, WritePayload write_payload) {
+  void hold(Call& call, const std::string& objection, WritePayload write_payload) {
     do write_payload(fabric_.notice() + sizeof(Header));
     while (!try_to_agree(call, objection));
+    call.number = ++calls_;
   }
 
-  void hold(const Call& call, const std::string& objection = "") {
+  void hold(Call& call, const std::string& objection = "") {
     hold(call, objection, [](std::byte*) {});
   }
 
@@ -51,6 +52,7 @@ class Opening {
   HostCollectives& host_;
   const Sizes round_sizes_;
   std::atomic<uint32_t> refusals_{0};
+  int64_t calls_ = 0;
 };
 
 }  // namespace rankwise

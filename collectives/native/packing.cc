@@ -48,16 +48,14 @@ void Packing::pack_piece(const Piece& piece, std::byte* to) const {
   const std::byte* from = piece.buffer.send + piece.tensor_offset;
   if (piece.is_compressed())
     kernels().convert({piece.buffer.dtype, piece.wire, from, to, piece.count, scaling_.prescale});
-  else
-    std::memcpy(to, from, piece.count * size_of(piece.wire));
+  else std::memcpy(to, from, piece.count * size_of(piece.wire));
 }
 
 void Packing::unpack_piece(const Piece& piece, const std::byte* from) const {
   std::byte* to = piece.buffer.recv + piece.tensor_offset;
   if (piece.is_compressed())
     kernels().convert({piece.wire, piece.buffer.dtype, from, to, piece.count, scaling_.postscale});
-  else
-    std::memcpy(to, from, piece.count * size_of(piece.wire));
+  else std::memcpy(to, from, piece.count * size_of(piece.wire));
 }
 
 void Packing::pack(Range range, std::byte* to) const {
@@ -83,9 +81,9 @@ void Packing::reduce(Range range, const std::vector<const std::byte*>& sources, 
     for (size_t s = 0; s < sources.size(); ++s)
       terms[s] = sources[s] ? sources[s] + piece.range_offset : own;
 
-    Reduction job{piece.wire,        transfer_.op, 1,       1,
-                  terms.data(),      int(terms.size()), piece.count, nullptr,
-                  packed ? packed + piece.range_offset : nullptr};
+    Reduction job{piece.wire,  transfer_.op, 1,
+                  1,           terms.data(), int(terms.size()),
+                  piece.count, nullptr,      packed ? packed + piece.range_offset : nullptr};
     piece.tensor_offset -= result_shift / size_of(piece.wire) * size_of(piece.buffer.dtype);
     if (piece.is_compressed()) {
       job.result = own_compressed_.data();

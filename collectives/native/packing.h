@@ -34,7 +34,8 @@ class Packing {
 
   // Reduces one packed copy of `range` per rank into the results, and packs the outcome at
   // `packed` unless that is null. A null source stands for this rank's own inputs.
-  // `result_shift` is the wire offset at which the results begin, for a rank that keeps only a part.
+  // `result_shift` is the wire offset at which the results begin, for a rank that keeps only a
+  // part.
   void reduce(Range range, const std::vector<const std::byte*>& sources, std::byte* packed,
               size_t result_shift = 0) const;
 

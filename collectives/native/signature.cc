@@ -10,6 +10,7 @@ namespace rankwise {
 namespace {
 
 constexpr int kMostDifferencesShown = 4;
+constexpr char kGradientOf[] = "gradient of";
 
 // Whether ranks may bring different numbers of rows.
 bool rows_may_differ(const Call& call) {
@@ -48,7 +49,7 @@ Camps camps_of(const std::vector<std::string>& values, const std::vector<int>& g
 }  // namespace
 
 uint64_t signature_of(const Call& call) {
-  uint64_t hash = call.plan.signature;
+  uint64_t hash = mix(call.plan.signature, call.gradient_of);
   for (const Tensor& tensor : call.inputs) {
     hash = mix(mix(hash, uint64_t(tensor.dtype)), tensor.shape.size());
     for (size_t axis = rows_may_differ(call); axis < tensor.shape.size(); ++axis)
@@ -59,6 +60,7 @@ uint64_t signature_of(const Call& call) {
 
 std::string describe(const Call& call) {
   std::string text(call.plan.fields), label;
+  if (call.gradient_of) text += kGradientOf + ("\tcall " + std::to_string(call.gradient_of) + "\n");
   std::istringstream labels{std::string(call.plan.labels)};
   for (const Tensor& tensor : call.inputs) {
     Shape shape = tensor.shape;
@@ -90,6 +92,10 @@ std::string explain_disagreement(const Call& call, const std::vector<std::string
     text += "  " + key + ": ";
     for (const auto& [value, ranks] : camps)
       text += value + " on " + name_ranks(ranks) + (&value == &camps.back().first ? "\n" : "; ");
+    if (key == kGradientOf)
+      return text +
+             "Backpropagation visits independent collectives in an order that depends on the ops "
+             "around them. Run the same ops on every rank, or pass those tensors to one call.";
     // Different operations have nothing else worth comparing.
     if (key == "operation" || ++shown == kMostDifferencesShown) break;
   }

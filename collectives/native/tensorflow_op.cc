@@ -1,6 +1,6 @@
 // The TensorFlow ops. The plan is an input and not an attribute, because eager TensorFlow keeps a
 // kernel for every set of attributes that it has seen: a new name or scale each step would leak.
-#include <cstring>
+#include <algorithm>
 
 #include "channel.h"
 #include "pool.h"
@@ -11,9 +11,11 @@ namespace {
 
 using tf::api;
 
-// The second op also takes splits after the plan, and returns the received ones after the results.
-constexpr const char* op_name(bool has_splits) {
-  return has_splits ? "RankwiseSplitCollective" : "RankwiseCollective";
+// The plain op serves eager calls that need nothing else, and is quicker to dispatch. The full
+// one also takes splits (a scalar for none) and `gradient_of` after the plan, and returns the
+// received splits and the call's number after the results.
+constexpr const char* op_name(bool is_full) {
+  return is_full ? "RankwiseCollective" : "RankwisePlainCollective";
 }
 
 struct DeleteTensor {
@@ -35,21 +37,27 @@ Plan plan_of(tf::Context* context, const tf::OwnedStatus& status) {
   return Plan(api().TensorData(tensor.get()), api().TensorByteSize(tensor.get()));
 }
 
+Shape numbers_in(const OwnedTensor& tensor) {
+  const auto* first = reinterpret_cast<const int64_t*>(api().TensorData(tensor.get()));
+  return {first, first + api().TensorByteSize(tensor.get()) / sizeof(int64_t)};
+}
+
 class OpCall final : public Call {
  public:
-  OpCall(tf::Context* context, bool has_splits, const tf::OwnedStatus& status)
+  OpCall(tf::Context* context, bool is_full, const tf::OwnedStatus& status)
       : Call(plan_of(context, status)), context_(context), status_(status) {
-    if (has_splits) {
-      const OwnedTensor tensor = input_of(context, 1, status);
-      const auto* first = reinterpret_cast<const int64_t*>(api().TensorData(tensor.get()));
-      splits.emplace(first, first + api().TensorByteSize(tensor.get()) / sizeof(int64_t));
+    if (is_full) {
+      const OwnedTensor given = input_of(context, 1, status);
+      if (api().NumDims(given.get())) splits = numbers_in(given);
+      gradient_of = numbers_in(input_of(context, 2, status)).at(0);
     }
     const int count = api().NumInputs(context);
     inputs.reserve(count);
-    for (int index = 1 + has_splits; index < count; ++index) {
+    for (int index = is_full ? 3 : 1; index < count; ++index) {
       const OwnedTensor tensor = input_of(context, index, status);
       Shape shape(api().NumDims(tensor.get()));
-      for (size_t axis = 0; axis < shape.size(); ++axis) shape[axis] = api().Dim(tensor.get(), axis);
+      for (size_t axis = 0; axis < shape.size(); ++axis)
+        shape[axis] = api().Dim(tensor.get(), axis);
       const DType dtype = api().TensorType(tensor.get());
       inputs.push_back(
           {dtype, api().DataTypeSize(dtype), std::move(shape), api().TensorData(tensor.get())});
@@ -63,11 +71,13 @@ class OpCall final : public Call {
                                         : pooled_output(index, inputs[index].dtype, shape, bytes);
   }
 
-  void return_received_splits() {
-    const size_t bytes = received_splits.size() * sizeof(int64_t);
-    std::byte* to =
-        fresh_output(inputs.size(), DType::kInt64, {int64_t(received_splits.size())}, bytes);
-    if (bytes) std::memcpy(to, received_splits.data(), bytes);
+  void return_numbers() {
+    const auto put = [&](int index, const Shape& shape, const Shape& numbers) {
+      std::byte* to = fresh_output(index, DType::kInt64, shape, numbers.size() * sizeof(int64_t));
+      std::copy(numbers.begin(), numbers.end(), reinterpret_cast<int64_t*>(to));
+    };
+    put(inputs.size(), {int64_t(received_splits.size())}, received_splits);
+    put(inputs.size() + 1, {}, {number});
   }
 
  private:
@@ -93,13 +103,13 @@ class OpCall final : public Call {
   const tf::OwnedStatus& status_;
 };
 
-template <bool kHasSplits>
+template <bool kIsFull>
 void compute(void*, tf::Context* context) {
   const tf::OwnedStatus status;
   try {
-    OpCall call(context, kHasSplits, status);
+    OpCall call(context, kIsFull, status);
     Channel::find(call.plan.channel)->run(call);
-    if (kHasSplits) call.return_received_splits();
+    if (kIsFull) call.return_numbers();
   } catch (const std::exception& failure) {
     const auto* error = dynamic_cast<const Error*>(&failure);
     api().SetStatus(status, error ? error->code : Code::kInternal, failure.what());
@@ -107,25 +117,28 @@ void compute(void*, tf::Context* context) {
   }
 }
 
-template <bool kHasSplits>
+template <bool kIsFull>
 void register_op() {
-  const char* name = op_name(kHasSplits);
+  const char* name = op_name(kIsFull);
   const tf::OwnedStatus status;
   tf::OpBuilder* op = api().NewOpDefinitionBuilder(name);
   api().OpDefinitionBuilderAddAttr(op, "T: list(type) >= 0");
   api().OpDefinitionBuilderAddInput(op, "plan: uint8");
-  if (kHasSplits) api().OpDefinitionBuilderAddInput(op, "splits: int64");
+  if (kIsFull) api().OpDefinitionBuilderAddInput(op, "splits: int64");
+  if (kIsFull) api().OpDefinitionBuilderAddInput(op, "gradient_of: int64");
   api().OpDefinitionBuilderAddInput(op, "values: T");
   api().OpDefinitionBuilderAddOutput(op, "results: T");
-  if (kHasSplits) api().OpDefinitionBuilderAddOutput(op, "received_splits: int64");
+  if (kIsFull) api().OpDefinitionBuilderAddOutput(op, "received_splits: int64");
+  if (kIsFull) api().OpDefinitionBuilderAddOutput(op, "number: int64");
   api().OpDefinitionBuilderSetIsStateful(op, true);
   // Python knows the operation, and sets the static shapes.
-  api().OpDefinitionBuilderSetShapeInferenceFunction(op, api().ShapeInferenceContextSetUnknownShape);
+  api().OpDefinitionBuilderSetShapeInferenceFunction(op,
+                                                     api().ShapeInferenceContextSetUnknownShape);
   api().RegisterOpDefinition(op, status);
   status.check();
 
   api().RegisterKernelBuilder(
-      name, api().NewKernelBuilder(name, "CPU", nullptr, compute<kHasSplits>, nullptr), status);
+      name, api().NewKernelBuilder(name, "CPU", nullptr, compute<kIsFull>, nullptr), status);
   status.check();
 }
 

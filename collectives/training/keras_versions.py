@@ -7,8 +7,8 @@ from typing import Any
 import tensorflow as tf
 
 
-def keras_of(thing: object) -> Any | None:
-    """The Keras that `thing` belongs to. A process can hold two."""
+def keras_of(thing: object) -> Any:
+    """The Keras that `thing` belongs to, or None. A process can hold two."""
     for cls in type(thing).__mro__:
         package = cls.__module__.partition(".")[0]
         if package in ("keras", "tf_keras"):

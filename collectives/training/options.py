@@ -1,7 +1,8 @@
 """How gradients are exchanged."""
 
-import numbers
 from dataclasses import dataclass
+
+import numpy as np
 
 from ..arguments import check_choice, checked_compression
 from ..groups import Group, link_of
@@ -19,7 +20,7 @@ class Options:
         check_choice("op", self.op, ("mean", "sum"))
         checked_compression(self.compression)
         link_of(self.group)
-        if not isinstance(self.accumulate, numbers.Integral) or self.accumulate < 1:
+        if not isinstance(self.accumulate, int | np.integer) or self.accumulate < 1:
             raise ValueError(
                 f"accumulate={self.accumulate!r} is not valid. Pass the number of steps per "
                 "update, 1 or more."

@@ -69,7 +69,7 @@ def differences(variables: Sequence[Any], group: Group | None) -> dict[int, str]
 
 
 def _checksum(variable: Any) -> str:
-    value = np.asarray(tf.convert_to_tensor(tf_variable(variable)))
+    value = np.asarray(tf_variable(variable).numpy())
     digest = blake2b(f"{value.dtype}{value.shape}".encode(), digest_size=8)
     if value.dtype == object:
         digest.update(repr(value.tolist()).encode())

@@ -1,8 +1,8 @@
 """Ramps the learning rate up to one that suits the combined batch."""
 
-import numbers
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from ..groups import Group, link_of
@@ -25,11 +25,11 @@ class LearningRateWarmup(tf.keras.callbacks.Callback):  # type: ignore[misc]
         self, learning_rate: float, epochs: int = 5, *, group: Group | None = None
     ) -> None:
         super().__init__()
-        if not isinstance(learning_rate, numbers.Real) or not learning_rate > 0:
+        if not isinstance(learning_rate, float | int | np.floating) or not learning_rate > 0:
             raise ValueError(
                 f"learning_rate={learning_rate!r} is not valid. Pass a positive number."
             )
-        if not isinstance(epochs, numbers.Integral) or epochs < 1:
+        if not isinstance(epochs, int | np.integer) or epochs < 1:
             raise ValueError(f"epochs={epochs!r} is not valid. Pass a whole number, 1 or more.")
         self._base_rate, self._epochs, self._group = float(learning_rate), epochs, group
         self._epoch = 0

@@ -1,0 +1,80 @@
+# Each target sets up what it needs under .venv*/. Tests run against the built wheel, as users do.
+PYTHON ?= python3
+DEMO_ARGS ?=
+PYTEST_ARGS ?=
+BENCH_ARGS ?=
+
+UV := .venv-tools/bin/uv
+INSTALL := $(UV) pip install --quiet --compile-bytecode --constraint constraints.txt
+PACKAGES := collectives devices rankwise
+SOURCES := pyproject.toml setup.py $(shell find $(PACKAGES) -name '*.py' -o -name '*.cc' -o -name '*.h')
+NATIVE = $(shell find $(PACKAGES) tests -name '*.cc' -o -name '*.h')
+WHEEL = $$(echo dist/rankwise-*.whl)
+
+export TF_CPP_MIN_LOG_LEVEL ?= 2
+
+.PHONY: demo test test-oldest lint format bench clean
+.DELETE_ON_ERROR:
+
+demo: .venv/installed
+	.venv/bin/rankwise run -n 2 .venv/bin/python examples/mnist.py $(DEMO_ARGS)
+
+test: .venv/dev
+	.venv/bin/pytest $(PYTEST_ARGS)
+
+# The same wheel on the oldest TensorFlow, Keras, NumPy and Python that Rankwise supports.
+test-oldest: .venv-oldest/installed
+	.venv-oldest/bin/pytest $(PYTEST_ARGS)
+
+lint: .venv/dev
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/clang-format --dry-run --Werror $(NATIVE)
+	.venv/bin/mypy
+
+format: .venv/dev
+	.venv/bin/ruff format .
+	.venv/bin/clang-format -i $(NATIVE)
+
+bench: .venv-bench/installed
+	.venv-bench/bin/python benchmarks/compare.py $(BENCH_ARGS)
+	MPIEXEC_TIMEOUT=600 .venv-bench/bin/rankwise run -n 2 .venv-bench/bin/python benchmarks/memory.py
+
+clean:
+	rm -rf .venv .venv-* build dist *.egg-info
+
+$(UV):
+	$(PYTHON) -m venv .venv-tools
+	.venv-tools/bin/pip install --quiet --constraint constraints.txt uv
+
+dist/built: $(SOURCES) | $(UV)
+	rm -rf dist build/lib.*
+	$(UV) build --quiet --wheel --python .venv-tools
+	touch $@
+
+.venv/installed: dist/built constraints.txt
+	test -d .venv || $(UV) venv --quiet --python .venv-tools/bin/python .venv
+	$(INSTALL) --python .venv --reinstall-package rankwise "$(WHEEL)[cpu,examples]"
+	touch $@
+
+.venv/dev: .venv/installed
+	$(INSTALL) --python .venv "$(WHEEL)[dev]"
+	touch $@
+
+.venv-oldest/installed: dist/built constraints.txt
+	test -d .venv-oldest || $(UV) venv --quiet --python "$$(scripts/find-python 3.10)" .venv-oldest
+	$(INSTALL) --python .venv-oldest --reinstall-package rankwise \
+		"$(WHEEL)[mpich,examples]" tensorflow-cpu==2.15.0 pytest
+	touch $@
+
+# Horovod compiles against this TensorFlow and MPI, which takes minutes, so it is built only once.
+.venv-bench/horovod: | $(UV)
+	$(UV) venv --quiet --clear --python "$$(scripts/find-python 3.11)" .venv-bench
+	$(INSTALL) --python .venv-bench tensorflow-cpu==2.15.1 mpich 'setuptools<70' wheel 'cmake<4'
+	PATH="$(CURDIR)/.venv-bench/bin:$$PATH" HOROVOD_WITH_TENSORFLOW=1 HOROVOD_WITH_MPI=1 \
+		HOROVOD_WITHOUT_GLOO=1 $(INSTALL) --python .venv-bench --no-build-isolation horovod==0.28.1
+	touch $@
+
+.venv-bench/installed: .venv-bench/horovod dist/built
+	$(INSTALL) --python .venv-bench --reinstall-package rankwise "$(WHEEL)"
+	touch $@

@@ -1,0 +1,59 @@
+"""Runs the contract suite against each way of carrying it."""
+
+import pytest
+from support.jobs import run_script, run_suite, several_nodes, with_entry_points
+
+
+def test_one_rank_needs_no_mpi_library():
+    output = run_suite(None, "contract", "host", env={"MPI4PY_LIBMPI": "/nowhere"}).succeeded()
+    assert "1 rank on 1 node" in output
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_shared_memory(ranks):
+    assert "mpi (shared memory" in run_suite(ranks, "contract", "host").succeeded()
+
+
+def test_between_nodes():
+    output = run_suite(3, "contract", "host", env=several_nodes(2)).succeeded()
+    assert "3 ranks on 2 nodes, collectives: mpi (MPICH" in output
+
+
+def test_a_transport_written_in_python(tmp_path):
+    env = with_entry_points(
+        tmp_path, "[rankwise.transports]\npython = support.python_transport:PythonTransport"
+    )
+    output = run_suite(3, "contract", env={**env, "RANKWISE_TRANSPORT": "python"}).succeeded()
+    assert "collectives: python" in output
+
+
+def test_eight_ranks():
+    run_suite(8, "contract", select="lengths_that_end or same_bits or random_shapes").succeeded()
+
+
+@pytest.mark.parametrize("env", [{}, several_nodes(2)], ids=["shared memory", "MPI"])
+def test_tensors_over_2_gib(env):
+    script = """
+        import numpy as np, tensorflow as tf
+        import collectives, devices
+
+        rank = devices.initialize().rank
+        PERIOD, REPEATS = 251, 2**31 // 251 + 4001  # a prime, so that a wrong offset shows
+        row = np.arange(PERIOD, dtype=np.uint8)
+        value = tf.reshape(tf.tile((row + rank)[None], [REPEATS, 1]), [-1])
+
+        def check(result, expected, repeats=REPEATS):
+            rows = np.asarray(memoryview(result)).reshape(repeats, PERIOD)
+            for start in range(0, repeats, 2**18):
+                assert (rows[start : start + 2**18] == expected).all()
+
+        check(collectives.allreduce(value, "sum"), row + row + 1)
+        check(collectives.broadcast(value, 1), row + 1)
+        check(collectives.allgather(value if rank else value[:0]), row + 1)
+        result, _ = collectives.alltoall(value, [0, value.shape[0]][:: 1 - 2 * rank])
+        check(result, row + 1 - rank)
+        del result
+        value = tf.reshape(value, [REPEATS, PERIOD])
+        check(collectives.reducescatter(value, "max"), row + 1, (REPEATS + 1 - rank) // 2)
+    """
+    run_script(2, script, env=env, deadline=400).succeeded()

@@ -1,0 +1,63 @@
+"""What the built-in host collectives promise beyond the contract."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from support.answers import assert_same
+
+from collectives import allreduce, core
+
+
+@pytest.mark.parametrize("length", [3, 700_001])
+def test_a_sum_runs_in_rank_order_so_reruns_give_the_same_bits(length, rank, size):
+    values = np.random.default_rng(0).normal(size=(size, length)).astype(np.float32)
+    assert_same(allreduce(values[rank], "sum"), sum(values[1:], values[0]))
+
+
+@pytest.mark.parametrize("length", [3, 700_001])
+def test_subnormals_survive_on_tensorflows_threads(length, call, size):
+    result = call(lambda x: allreduce(x, "sum"), np.ones(length, np.uint32).view(np.float32))
+    assert_same(result.numpy().view(np.uint32), np.full(length, size, np.uint32))
+
+
+@pytest.mark.parametrize("op", ["min", "max", "mean"])
+def test_a_nan_on_any_rank_wins(op, rank, size):
+    own = np.where(np.arange(size) == rank, np.nan, 1.0)
+    assert np.isnan(allreduce(own, op)).all()
+
+
+def test_no_python_runs_in_a_graph(peers):
+    function = tf.function(lambda x: allreduce([x, x])).get_concrete_function(tf.TensorSpec(None))
+    types = [op.type for op in function.graph.get_operations()]
+    assert types.count("RankwiseCollective") == 1
+    assert not [name for name in types if "PyFunc" in name]
+
+
+def test_results_that_are_held_are_never_reused(rank, size):
+    held = [allreduce(np.full(100_000, step, np.int32), "sum") for step in range(8)]
+    for step, result in enumerate(held):
+        assert (result.numpy() == step * size).all()
+
+
+def test_a_freed_result_is_reused(peers):
+    value = tf.ones([4 << 20])
+    allreduce(value)
+    idle = core.library().rankwise_idle_pool_bytes()
+    result = allreduce(value)
+    assert idle - core.library().rankwise_idle_pool_bytes() == result.numpy().nbytes
+
+
+def test_idle_results_stay_under_the_cap(peers):
+    held = [allreduce(tf.zeros([60 << 20], tf.uint8), "max") for _ in range(6)]
+    del held
+    assert 128 << 20 < core.library().rankwise_idle_pool_bytes() <= 256 << 20
+
+
+def test_the_window_is_small_and_has_no_name(size):
+    maps = [
+        line for line in Path("/proc/self/maps").read_text().splitlines() if "/rankwise-" in line
+    ]
+    assert all(line.endswith("(deleted)") for line in maps if "/dev/shm" in line)
+    assert all(core.window_bytes(ranks) <= 17 << 20 for ranks in range(1, 257))

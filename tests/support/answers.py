@@ -1,0 +1,51 @@
+"""Inputs for every rank from one seed, and what NumPy says should become of them."""
+
+import ml_dtypes
+import numpy as np
+
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+INTEGERS = ("int8", "uint8", "int32", "int64")
+REDUCIBLE = INTEGERS + FLOATS
+MOVABLE = (*REDUCIBLE, "bool", "int16", "uint16", "uint32", "uint64", "complex64", "complex128")
+OPS = ("sum", "mean", "min", "max", "product")
+
+
+def numpy_dtype(name):
+    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+
+
+def small_values(rng, shape, dtype):
+    """So small that sums and products over four ranks are exact in every dtype."""
+    values = rng.integers(0 if dtype.startswith("u") else -3, 4, shape)
+    if dtype.startswith("complex"):
+        values = values + 1j * rng.integers(-3, 4, shape)
+    return np.asarray(values).astype(numpy_dtype(dtype))
+
+
+def values_by_rank(seed, ranks, shape, dtype):
+    rng = np.random.default_rng(seed)
+    return [small_values(rng, shape, dtype) for _ in range(ranks)]
+
+
+def reduced(values, op):
+    dtype = values[0].dtype
+    wide = np.stack(values).astype(np.int64 if dtype.kind in "iu" else np.float64)
+    if op == "mean" and dtype.kind in "iu":
+        total = wide.sum(0)
+        return np.asarray(np.sign(total) * (abs(total) // len(values))).astype(dtype)
+    function = {"product": np.prod}.get(op) or getattr(np, op)
+    return np.asarray(function(wide, axis=0)).astype(dtype)
+
+
+def assert_same(actual, expected, roundings=0):
+    """Equal in dtype, shape and value, but for so many roundings of a float's largest value."""
+    actual = np.asarray(actual.numpy() if hasattr(actual, "numpy") else actual)
+    expected = np.asarray(expected)
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    if "float" not in expected.dtype.name:
+        np.testing.assert_array_equal(actual, expected)
+        return
+    epsilon = float(ml_dtypes.finfo(expected.dtype).eps)
+    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=1)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=roundings * epsilon * scale)

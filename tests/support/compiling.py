@@ -1,0 +1,24 @@
+"""Builds the tests' own native code, once for each version of its sources."""
+
+import hashlib
+import os
+import subprocess
+
+from support.jobs import REPOSITORY
+
+CACHE = REPOSITORY / "build" / "tests"
+
+
+def shared_library(name, sources, flags=(), depends=()):
+    """The path of `name`, in a folder of its own."""
+    digest = hashlib.sha256(repr([name, *map(str, flags)]).encode())
+    for path in sorted([*sources, *depends]):
+        digest.update(path.read_bytes())
+    target = CACHE / digest.hexdigest()[:16] / name
+    if not target.exists():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(f"draft-{os.getpid()}")
+        compiler = [os.environ.get("CXX", "c++"), "-std=c++17", "-shared", "-fPIC", "-pthread"]
+        subprocess.run([*compiler, "-o", draft, *sources, *flags], check=True, timeout=300)
+        draft.rename(target)
+    return target
