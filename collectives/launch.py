@@ -7,7 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe
-from tensorflow.python.eager import context, core
+from tensorflow.python.eager import core
+from tensorflow.python.eager.context import context as _context
 from tensorflow.python.framework import op_def_library
 from tensorflow.python.ops import control_flow_util
 
@@ -64,7 +65,7 @@ def device_scope(plan: Plan) -> AbstractContextManager[object]:
 
 def _launch(plan: Plan, values: Sequence[tf.Tensor], splits: tf.Tensor | None) -> list[tf.Tensor]:
     forward = gradient_of.get()
-    is_eager = tf.executing_eagerly()
+    is_eager = _context().executing_eagerly()
     if is_eager and splits is None and forward is None and pywrap_tfe.TFE_Py_TapeSetIsEmpty():
         return _execute(PLAIN_OP, plan.eager_tensor, values) or []
 
@@ -79,7 +80,7 @@ def _launch(plan: Plan, values: Sequence[tf.Tensor], splits: tf.Tensor | None) -
 def _execute(op: str, *inputs: object) -> Any:
     """The call that TensorFlow's generated op wrappers make. It also records the op on any tape."""
     try:
-        return pywrap_tfe.TFE_Py_FastPathExecute(context.context(), op, None, *inputs)
+        return pywrap_tfe.TFE_Py_FastPathExecute(_context(), op, None, *inputs)
     except core._NotOkStatusException as failure:
         raise core._status_to_exception(failure) from None
 

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import tensorflow as tf
+from tensorflow.python.framework.ops import EagerTensor
 
 from . import emulation, gradients, sparse
 from .arguments import (
@@ -27,6 +28,11 @@ from .tracing import unconverted
 from .transport import DTYPES, REDUCE_OPS, Transport
 
 gradients.register()
+
+_CACHED_PLANS = 1024
+# The plans of one-tensor calls, by their arguments. Checking those anew would take a third of a
+# small call's time.
+_shortcuts: dict[tuple[object, ...], Plan] = {}
 
 
 class _Step(NamedTuple):
@@ -59,6 +65,16 @@ def allreduce(
         group: the ranks that take part; all by default.
         name: shown in errors. Ranks must agree on it.
     """
+    shortcut = None
+    if type(values) is EagerTensor:
+        shortcut = group, values._datatype_enum(), op, compression, prescale, postscale, name
+        try:
+            known = _shortcuts.get(shortcut)
+        except TypeError:  # an unhashable argument, which the checks below will name
+            known = None
+        if known is not None and known.link.is_open:
+            return launch(known, [values])[0]
+
     link = ready_link(group)
     with link:
         check_choice("op", op, REDUCE_OPS)
@@ -70,6 +86,10 @@ def allreduce(
         whole, steps, sparse_indices = _plan_allreduce(
             link, link.vendor, layout, op, compression, prescale, postscale, name
         )
+    if shortcut and link.is_settled and not steps[0].plan.uses_vendor:
+        if len(_shortcuts) >= _CACHED_PLANS:
+            _shortcuts.clear()
+        _shortcuts[shortcut] = steps[0].plan
     for step in steps:
         results = _reduce(step, [leaves[index] for index in step.indices], whole)
         for index, result in zip(step.indices, results, strict=True):
@@ -81,7 +101,7 @@ def allreduce(
     return unflatten(values, layout, leaves)
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=_CACHED_PLANS)
 def _plan_allreduce(
     link: Link,
     vendor: Transport | None,

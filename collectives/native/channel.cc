@@ -204,7 +204,7 @@ void Channel::allreduce(Call& call) {
   std::vector<const std::byte*> sources(fabric_->size);
   for (int peer = 0; peer < fabric_->size; ++peer)
     if (peer != fabric_->rank) sources[peer] = opening_.payload(peer);
-  packing.reduce(packing.all(), sources, nullptr);
+  packing.reduce(packing.all(), sources);
 }
 
 void Channel::broadcast(Call& call) {

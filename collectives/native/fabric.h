@@ -23,7 +23,8 @@ struct Membership {
 };
 
 // Every rank runs the same sequence of rounds. A round is: fill the outgoing mailboxes, call
-// `exchange` or `share`, read the inboxes. An inbox stays valid until the next of those calls.
+// `exchange`, `share` or `reply`, read the inboxes. An inbox stays valid until the next of those
+// calls.
 class Fabric {
  public:
   explicit Fabric(const Membership& members);
@@ -36,6 +37,12 @@ class Fabric {
   // A round with one message for all peers, of up to `notice_bytes`.
   virtual std::byte* notice() = 0;
   virtual void share(const Sizes& sizes) = 0;
+
+  // A round that answers an `exchange` with one message for all peers, no longer than what each
+  // sent. It must be written to every reply box. Those may be the inboxes themselves, and its
+  // inboxes may be the next round's outgoing mailboxes.
+  virtual std::vector<std::byte*> reply_boxes() = 0;
+  virtual void reply(const Sizes& sizes) = 0;
 
   // What `peer` sent in the last round. A rank's own notice is there too, unless it was the only
   // one to post.
@@ -50,6 +57,7 @@ class Fabric {
   const int rank, size;
   const std::vector<int> global_ranks;
   size_t slot_bytes = 0, notice_bytes = 0;
+  bool is_shared_memory = false;
   size_t opening_bytes = 0;  // the size of the round that opens a call
 
  protected:

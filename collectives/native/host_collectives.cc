@@ -1,7 +1,6 @@
 #include "host_collectives.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "kernels.h"
 
@@ -30,19 +29,15 @@ Sizes sizes_of(const std::vector<Range>& ranges) {
 
 size_t largest(const Sizes& sizes) { return *std::max_element(sizes.begin(), sizes.end()); }
 
-// An empty tensor may have no address, which memcpy does not allow.
-void copy(std::byte* to, const std::byte* from, size_t bytes) {
-  if (bytes && to != from) std::memcpy(to, from, bytes);
-}
-
 }  // namespace
 
 void HostCollectives::reduce_slices(const Packing& packing, const std::vector<Range>& slices,
-                                    bool post_result, size_t result_shift) {
+                                    bool replies, size_t result_shift) {
   const KeepSubnormals exact;
   const int rank = fabric_.rank;
   for (int peer = 0; peer < fabric_.size; ++peer)
-    if (peer != rank) packing.pack(slices[peer], fabric_.outbox(peer));
+    if (peer != rank)
+      packing.pack(slices[peer], fabric_.outbox(peer), replies ? Store::kCached : one_way());
 
   Sizes sent = sizes_of(slices), received(fabric_.size, slices[rank].size());
   sent[rank] = received[rank] = 0;
@@ -51,7 +46,8 @@ void HostCollectives::reduce_slices(const Packing& packing, const std::vector<Ra
   std::vector<const std::byte*> sources(fabric_.size);
   for (int peer = 0; peer < fabric_.size; ++peer)
     if (peer != rank) sources[peer] = fabric_.inbox(peer);
-  packing.reduce(slices[rank], sources, post_result ? fabric_.notice() : nullptr, result_shift);
+  packing.reduce(slices[rank], sources, replies ? fabric_.reply_boxes() : std::vector<std::byte*>(),
+                 result_shift);
 }
 
 // Each element is reduced by one rank, in rank order, and copied to the others. So all get the
@@ -66,7 +62,7 @@ void HostCollectives::allreduce(const Packing& packing) {
     for (size_t peer = 0; peer < ranks; ++peer) slices[peer] = chunk.part(peer * share, share);
 
     reduce_slices(packing, slices, true, 0);
-    fabric_.share(sizes_of(slices));
+    fabric_.reply(sizes_of(slices));
     for (int peer = 0; peer < fabric_.size; ++peer)
       if (peer != fabric_.rank) packing.unpack(slices[peer], fabric_.inbox(peer));
   }
@@ -86,14 +82,14 @@ void HostCollectives::broadcast(const Transfer& transfer) {
   Sizes sizes(fabric_.size);
   for (size_t offset = 0; offset < packing.all().end; offset += fabric_.notice_bytes) {
     const Range chunk = packing.all().part(offset, fabric_.notice_bytes);
-    if (is_root) {
-      packing.pack(chunk, fabric_.notice());
-      packing.unpack(chunk, fabric_.notice());
-    }
+    if (is_root) packing.pack(chunk, fabric_.notice(), one_way());
     sizes[transfer.root] = chunk.size();
     fabric_.share(sizes);
     if (!is_root) packing.unpack(chunk, fabric_.inbox(transfer.root));
   }
+  if (is_root)
+    for (const Buffer& buffer : transfer)
+      copy(buffer.recv, buffer.send, buffer.bytes(), store_for(packing.all().size()));
 }
 
 void HostCollectives::allgather(const Transfer& transfer) {
@@ -104,7 +100,7 @@ void HostCollectives::allgather(const Transfer& transfer) {
   for (size_t offset = 0; offset < longest; offset += step) {
     const auto parts = parts_of(homes, offset, step);
     const std::byte* own = buffer.send + (parts[rank].begin - homes[rank].begin);
-    copy(fabric_.notice(), own, parts[rank].size());
+    copy(fabric_.notice(), own, parts[rank].size(), one_way());
     fabric_.share(sizes_of(parts));
     for (int peer = 0; peer < fabric_.size; ++peer)
       copy(buffer.recv + parts[peer].begin, peer == rank ? own : fabric_.inbox(peer),
@@ -129,7 +125,7 @@ void HostCollectives::alltoall(const Transfer& transfer) {
   for (size_t offset = 0, end = largest(everyones_longest); offset < end; offset += step) {
     const auto sent = parts_of(outgoing, offset, step), received = parts_of(incoming, offset, step);
     for (int peer = 0; peer < fabric_.size; ++peer)
-      copy(fabric_.outbox(peer), buffer.send + sent[peer].begin, sent[peer].size());
+      copy(fabric_.outbox(peer), buffer.send + sent[peer].begin, sent[peer].size(), one_way());
     fabric_.exchange(sizes_of(sent), sizes_of(received));
     for (int peer = 0; peer < fabric_.size; ++peer)
       copy(buffer.recv + received[peer].begin, fabric_.inbox(peer), received[peer].size());

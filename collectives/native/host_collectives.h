@@ -24,8 +24,11 @@ class HostCollectives {
 
  private:
   // One round in which each rank gets its own slice from all, and reduces it.
-  void reduce_slices(const Packing& packing, const std::vector<Range>& slices, bool post_result,
+  void reduce_slices(const Packing& packing, const std::vector<Range>& slices, bool replies,
                      size_t result_shift);
+
+  // How to write a message that gets no reply, and whose last copy a peer may still have cached.
+  Store one_way() const { return fabric_.is_shared_memory ? Store::kPastCache : Store::kCached; }
 
   Fabric& fabric_;
 };

@@ -23,6 +23,23 @@ void cast(const From* from, To* to, size_t count) {
   for (size_t i = 0; i < count; ++i) to[i] = static_cast<To>(from[i]);
 }
 
+// Other cores may not see these stores until `finish_streaming`.
+void stream(std::byte* to, const std::byte* from, size_t bytes) {
+#if defined(__x86_64__)
+  const size_t head = std::min(bytes, -reinterpret_cast<uintptr_t>(to) % 16);
+  std::copy_n(from, head, to);
+  for (to += head, from += head, bytes -= head; bytes >= 16; to += 16, from += 16, bytes -= 16)
+    _mm_stream_si128((__m128i*)to, _mm_loadu_si128((const __m128i*)from));
+#endif
+  std::copy_n(from, bytes, to);
+}
+
+void finish_streaming() {
+#if defined(__x86_64__)
+  _mm_sfence();
+#endif
+}
+
 struct Portable {
   template <class Body>
   [[gnu::flatten, gnu::noinline]] static void run(Body body) {
@@ -88,6 +105,16 @@ template <class Isa, class Wide, class T>
 void store(const Wide* from, T* to, size_t count) {
   if constexpr (std::is_same_v<T, Float16>) Isa::narrow(from, to, count);
   else cast(from, to, count);
+}
+
+template <class Isa, class Wide, class T>
+const T* narrowed(const Wide* from, T* spare, size_t count) {
+  if constexpr (std::is_same_v<T, Wide>) {
+    return from;
+  } else {
+    store<Isa>(from, spare, count);
+    return spare;
+  }
 }
 
 // Integers wrap, as TensorFlow's do; unsigned arithmetic makes that defined.
@@ -163,6 +190,7 @@ template <class Isa, class T, class Wide>
 void reduce_as(const Reduction& job) {
   Isa::run([&] {
     alignas(64) Wide total[kBlock], spare[kBlock];
+    alignas(64) T narrow[kBlock];
     for (size_t start = 0; start < job.count; start += kBlock) {
       const size_t count = std::min(kBlock, job.count - start);
       const Wide* so_far = nullptr;
@@ -178,10 +206,16 @@ void reduce_as(const Reduction& job) {
         so_far = total;
       }
       so_far = scaled(so_far, total, count, job.postscale);
-      for (std::byte* home : {job.result, job.copy})
-        if (home) store<Isa>(so_far, reinterpret_cast<T*>(home) + start, count);
+      const T* results = narrowed<Isa>(so_far, narrow, count);
+      const size_t offset = start * sizeof(T);
+      for (int c = 0; c < job.copy_count; ++c)
+        cast(results, reinterpret_cast<T*>(job.copies[c] + offset), count);
+      if (job.result_store == Store::kPastCache)
+        stream(job.result + offset, reinterpret_cast<const std::byte*>(results), count * sizeof(T));
+      else cast(results, reinterpret_cast<T*>(job.result + offset), count);
     }
   });
+  if (job.result_store == Store::kPastCache) finish_streaming();
 }
 
 template <class Isa, class T, class MeanSum>
@@ -269,6 +303,17 @@ void set_float_mode(uint64_t) {}
 #endif
 
 }  // namespace
+
+void copy(std::byte* to, const std::byte* from, size_t bytes, Store store) {
+  constexpr size_t kWorthAFence = 4096;
+  if (bytes == 0 || to == from) return;  // an empty tensor may have no address
+  if (store == Store::kCached || bytes < kWorthAFence) {
+    std::memcpy(to, from, bytes);
+  } else {
+    stream(to, from, bytes);
+    finish_streaming();
+  }
+}
 
 const std::vector<Kernels>& available_kernels() {
   static const auto available = [] {

@@ -7,6 +7,12 @@
 
 namespace rankwise {
 
+// Writing past the cache spares reading the old contents first, from memory or from another core.
+// It pays for what this core will not read again while it could still be cached.
+enum class Store { kCached, kPastCache };
+
+void copy(std::byte* to, const std::byte* from, size_t bytes, Store store = Store::kCached);
+
 // result = postscale * op(prescale * source[0], prescale * source[1], ...), in source order.
 struct Reduction {
   DType dtype;
@@ -15,8 +21,11 @@ struct Reduction {
   const std::byte* const* sources;
   int source_count;
   size_t count;
-  std::byte* result;  // may be one of the sources
-  std::byte* copy;    // a second home for the result, or null
+  std::byte* result;
+  Store result_store;
+  // More homes for the result. Any home may be one of the sources.
+  std::byte* const* copies;
+  int copy_count;
 };
 
 // to = scale * from, between float32 or float64 and a 16-bit float, in either direction.

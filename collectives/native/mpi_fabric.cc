@@ -57,6 +57,9 @@ class MpiFabric final : public Fabric {
     }
   }
 
+  std::vector<std::byte*> reply_boxes() override { return {notice()}; }
+  void reply(const Sizes& sizes) override { share(sizes); }
+
  private:
   void expect(const Sizes& sizes) {
     for (int peer = 0, offset = 0; peer < size; offset += sizes[peer++]) {

@@ -1,9 +1,6 @@
 #include "packing.h"
 
 #include <algorithm>
-#include <cstring>
-
-#include "kernels.h"
 
 namespace rankwise {
 
@@ -20,6 +17,7 @@ Packing::Packing(const Transfer& transfer, const Scaling& scaling)
     const size_t bytes = buffer.count * size_of(wire_dtype(buffer.dtype));
     offsets_.push_back(offsets_.back() + (bytes + 7) / 8 * 8);
   }
+  result_store_ = store_for(offsets_.back());
 }
 
 DType Packing::wire_dtype(DType dtype) const {
@@ -44,22 +42,23 @@ void Packing::for_each_piece(Range range, Visit visit) const {
 
 // A compressed tensor is scaled on its way to and from the wire, while it is at full width. Any
 // other is scaled inside the reduction, which is where it is widest.
-void Packing::pack_piece(const Piece& piece, std::byte* to) const {
+void Packing::pack_piece(const Piece& piece, std::byte* to, Store store) const {
   const std::byte* from = piece.buffer.send + piece.tensor_offset;
   if (piece.is_compressed())
     kernels().convert({piece.buffer.dtype, piece.wire, from, to, piece.count, scaling_.prescale});
-  else std::memcpy(to, from, piece.count * size_of(piece.wire));
+  else copy(to, from, piece.count * size_of(piece.wire), store);
 }
 
 void Packing::unpack_piece(const Piece& piece, const std::byte* from) const {
   std::byte* to = piece.buffer.recv + piece.tensor_offset;
   if (piece.is_compressed())
     kernels().convert({piece.wire, piece.buffer.dtype, from, to, piece.count, scaling_.postscale});
-  else std::memcpy(to, from, piece.count * size_of(piece.wire));
+  else copy(to, from, piece.count * size_of(piece.wire), result_store_);
 }
 
-void Packing::pack(Range range, std::byte* to) const {
-  for_each_piece(range, [&](const Piece& piece) { pack_piece(piece, to + piece.range_offset); });
+void Packing::pack(Range range, std::byte* to, Store store) const {
+  for_each_piece(range,
+                 [&](const Piece& piece) { pack_piece(piece, to + piece.range_offset, store); });
 }
 
 void Packing::unpack(Range range, const std::byte* from) const {
@@ -67,29 +66,40 @@ void Packing::unpack(Range range, const std::byte* from) const {
                  [&](const Piece& piece) { unpack_piece(piece, from + piece.range_offset); });
 }
 
-void Packing::reduce(Range range, const std::vector<const std::byte*>& sources, std::byte* packed,
-                     size_t result_shift) const {
+void Packing::reduce(Range range, const std::vector<const std::byte*>& sources,
+                     const std::vector<std::byte*>& replies, size_t result_shift) const {
   std::vector<const std::byte*> terms(sources.size());
+  std::vector<std::byte*> copies(replies.size());
   for_each_piece(range, [&](Piece piece) {
     const std::byte* own = piece.buffer.send + piece.tensor_offset;
     if (piece.is_compressed()) {
       // Rounded like everyone else's, or the result would depend on who reduces it.
       own_compressed_.resize(std::max(own_compressed_.size(), range.size()));
-      pack_piece(piece, own_compressed_.data());
+      pack_piece(piece, own_compressed_.data(), Store::kCached);
       own = own_compressed_.data();
     }
     for (size_t s = 0; s < sources.size(); ++s)
       terms[s] = sources[s] ? sources[s] + piece.range_offset : own;
+    for (size_t r = 0; r < replies.size(); ++r) copies[r] = replies[r] + piece.range_offset;
 
-    Reduction job{piece.wire,  transfer_.op, 1,
-                  1,           terms.data(), int(terms.size()),
-                  piece.count, nullptr,      packed ? packed + piece.range_offset : nullptr};
+    Reduction job{piece.wire,
+                  transfer_.op,
+                  1,
+                  1,
+                  terms.data(),
+                  int(terms.size()),
+                  piece.count,
+                  nullptr,
+                  Store::kCached,
+                  copies.data(),
+                  int(copies.size())};
     piece.tensor_offset -= result_shift / size_of(piece.wire) * size_of(piece.buffer.dtype);
     if (piece.is_compressed()) {
       job.result = own_compressed_.data();
       kernels().reduce(job);
       unpack_piece(piece, job.result);
     } else {
+      job.result_store = result_store_;
       job.prescale = scaling_.prescale;
       job.postscale = scaling_.postscale;
       job.result = piece.buffer.recv + piece.tensor_offset;

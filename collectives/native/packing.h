@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "fabric.h"
+#include "kernels.h"
 
 namespace rankwise {
 
@@ -12,6 +13,11 @@ struct Scaling {
   DType compression = DType::kNone;
   double prescale = 1, postscale = 1;
 };
+
+// How to write a result of this size.
+inline Store store_for(size_t bytes) {
+  return bytes < 8 << 20 ? Store::kCached : Store::kPastCache;
+}
 
 struct Range {
   size_t begin, end;
@@ -29,15 +35,14 @@ class Packing {
 
   Range all() const { return {0, offsets_.back()}; }
 
-  void pack(Range range, std::byte* to) const;
+  void pack(Range range, std::byte* to, Store store = Store::kCached) const;
   void unpack(Range range, const std::byte* from) const;
 
-  // Reduces one packed copy of `range` per rank into the results, and packs the outcome at
-  // `packed` unless that is null. A null source stands for this rank's own inputs.
-  // `result_shift` is the wire offset at which the results begin, for a rank that keeps only a
-  // part.
-  void reduce(Range range, const std::vector<const std::byte*>& sources, std::byte* packed,
-              size_t result_shift = 0) const;
+  // Reduces one packed copy of `range` per rank into the results, and packs the outcome at each
+  // of `replies`. A null source stands for this rank's own inputs. `result_shift` is the wire
+  // offset at which the results begin, for a rank that keeps only a part.
+  void reduce(Range range, const std::vector<const std::byte*>& sources,
+              const std::vector<std::byte*>& replies = {}, size_t result_shift = 0) const;
 
  private:
   // The stretch of one tensor that lies in a range.
@@ -52,12 +57,13 @@ class Packing {
   DType wire_dtype(DType dtype) const;
   template <class Visit>
   void for_each_piece(Range range, Visit visit) const;
-  void pack_piece(const Piece& piece, std::byte* to) const;
+  void pack_piece(const Piece& piece, std::byte* to, Store store) const;
   void unpack_piece(const Piece& piece, const std::byte* from) const;
 
   const Transfer& transfer_;
   const Scaling scaling_;
   Sizes offsets_;  // where each tensor begins, and then the end
+  Store result_store_;
   mutable std::vector<std::byte> own_compressed_;
 };
 

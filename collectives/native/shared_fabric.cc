@@ -2,6 +2,10 @@
 //
 // Each rank owns two areas and writes to them in turn. Peers read round k's area before they
 // arrive at barrier k+1, and its owner writes there again only after that barrier.
+//
+// A reply overwrites the message that it answers. Its cache lines then just move back and forth,
+// which between cores that share no cache is many times faster than writing to lines of which the
+// other core still holds a copy.
 #include <linux/futex.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -18,7 +22,7 @@ namespace {
 
 constexpr size_t kWindowBudget = 16 << 20;  // a quarter of Docker's default /dev/shm
 constexpr size_t kLargestSlot = 256 << 10;  // what one round touches stays in a core's own cache
-constexpr size_t kOpeningBudget = 128 << 10;
+constexpr size_t kOpeningBudget = 8 << 10;
 constexpr size_t kLine = 128;  // two cache lines, which processors fetch together
 
 struct alignas(kLine) Barrier {
@@ -45,21 +49,28 @@ class SharedFabric final : public Fabric {
     slot_bytes = slot_bytes_for(size);
     notice_bytes = slot_bytes * size;
     opening_bytes = std::min(notice_bytes, kLine + kOpeningBudget / size);
+    is_shared_memory = true;
   }
 
   std::byte* outbox(int peer) override { return notice() + peer * slot_bytes; }
-  std::byte* notice() override { return area(rank, round_ + 1); }
-  const std::byte* inbox(int peer) const override { return area(peer, round_) + inbox_offset_; }
+  std::byte* notice() override { return area(rank, next_side_); }
+  const std::byte* inbox(int peer) const override { return inboxes_ + peer * inbox_stride_; }
 
   void exchange(const Sizes&, const Sizes&) override {
-    inbox_offset_ = rank * slot_bytes;
-    meet();
+    meet(area(0, next_side_) + rank * slot_bytes, 2 * notice_bytes);
   }
 
-  void share(const Sizes&) override {
-    inbox_offset_ = 0;
-    meet();
+  void share(const Sizes&) override { meet(area(0, next_side_), 2 * notice_bytes); }
+
+  std::vector<std::byte*> reply_boxes() override {
+    std::vector<std::byte*> boxes;
+    for (int peer = 0; peer < size; ++peer)
+      if (peer != rank) boxes.push_back(inboxes_ + peer * inbox_stride_);
+    return boxes;
   }
+
+  // Afterwards no peer touches the area that holds the replies, so it is the next to be written.
+  void reply(const Sizes&) override { meet(area(rank, 1 - next_side_), slot_bytes); }
 
   void leave() override {
     presence_[rank].has_left = 1;
@@ -67,9 +78,7 @@ class SharedFabric final : public Fabric {
   }
 
  private:
-  std::byte* area(int owner, uint32_t round) const {
-    return areas_ + (2 * owner + round % 2) * notice_bytes;
-  }
+  std::byte* area(int owner, int side) const { return areas_ + (2 * owner + side) * notice_bytes; }
 
   void futex(int operation, uint32_t value, const timespec* timeout = nullptr) {
     syscall(SYS_futex, &barrier_.arrivals, operation, value, timeout, nullptr, 0);
@@ -79,7 +88,10 @@ class SharedFabric final : public Fabric {
   bool is_complete(uint32_t arrivals) const { return int32_t(arrivals - round_ * size) >= 0; }
   bool is_missing(int peer) const { return int32_t(presence_[peer].round - round_) < 0; }
 
-  void meet() {
+  void meet(std::byte* inboxes, size_t stride) {
+    inboxes_ = inboxes;
+    inbox_stride_ = stride;
+    next_side_ = 1 - next_side_;
     presence_[rank].round.store(++round_, std::memory_order_release);
     if (is_complete(++barrier_.arrivals)) {
       if (barrier_.sleepers) futex(FUTEX_WAKE, INT_MAX);
@@ -124,7 +136,9 @@ class SharedFabric final : public Fabric {
   Presence* const presence_;
   std::byte* const areas_;
   uint32_t round_ = 0;
-  size_t inbox_offset_ = 0;
+  int next_side_ = 0;
+  std::byte* inboxes_ = nullptr;
+  size_t inbox_stride_ = 0;
 };
 
 }  // namespace

@@ -10,8 +10,8 @@ RANKWISE_EXPORT const char* name_of(size_t set) {
 RANKWISE_EXPORT void reduce(int set, DType dtype, ReduceOp op, double prescale, double postscale,
                             const std::byte* const* sources, int source_count, size_t count,
                             std::byte* result) {
-  available_kernels()[set].reduce(
-      {dtype, op, prescale, postscale, sources, source_count, count, result, nullptr});
+  available_kernels()[set].reduce({dtype, op, prescale, postscale, sources, source_count, count,
+                                   result, Store::kPastCache, nullptr, 0});
 }
 
 RANKWISE_EXPORT void convert(int set, DType from_dtype, DType to_dtype, const std::byte* from,
