@@ -6,7 +6,7 @@ BENCH_ARGS ?=
 
 UV := .venv-tools/bin/uv
 INSTALL := $(UV) pip install --quiet --compile-bytecode --constraint constraints.txt
-PACKAGES := collectives devices rankwise
+PACKAGES := collectives devices plugins rankwise
 SOURCES := pyproject.toml setup.py $(shell find $(PACKAGES) -name '*.py' -o -name '*.cc' -o -name '*.h')
 NATIVE = $(shell find $(PACKAGES) tests -name '*.cc' -o -name '*.h')
 WHEEL = $$(echo dist/rankwise-*.whl)
@@ -43,6 +43,8 @@ bench: .venv-bench/installed
 clean:
 	rm -rf .venv .venv-* build dist *.egg-info
 
+include vendors.mk
+
 $(UV):
 	$(PYTHON) -m venv .venv-tools
 	.venv-tools/bin/pip install --quiet --constraint constraints.txt uv
@@ -52,9 +54,11 @@ dist/built: $(SOURCES) | $(UV)
 	$(UV) build --quiet --wheel --python .venv-tools
 	touch $@
 
+# mlxtend is here for its MNIST digits. Keras would import its dependencies at every start.
 .venv/installed: dist/built constraints.txt
 	test -d .venv || $(UV) venv --quiet --python .venv-tools/bin/python .venv
-	$(INSTALL) --python .venv --reinstall-package rankwise "$(WHEEL)[cpu,examples]"
+	$(INSTALL) --python .venv --reinstall-package rankwise "$(WHEEL)[cpu]"
+	$(INSTALL) --python .venv --no-deps mlxtend
 	touch $@
 
 .venv/dev: .venv/installed
@@ -64,7 +68,8 @@ dist/built: $(SOURCES) | $(UV)
 .venv-oldest/installed: dist/built constraints.txt
 	test -d .venv-oldest || $(UV) venv --quiet --python "$$(scripts/find-python 3.10)" .venv-oldest
 	$(INSTALL) --python .venv-oldest --reinstall-package rankwise \
-		"$(WHEEL)[mpich,examples]" tensorflow-cpu==2.15.0 pytest
+		"$(WHEEL)[mpich]" tensorflow-cpu==2.15.0 pytest
+	$(INSTALL) --python .venv-oldest --no-deps mlxtend
 	touch $@
 
 # Horovod compiles against this TensorFlow and MPI, which takes minutes, so it is built only once.

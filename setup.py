@@ -26,8 +26,10 @@ def library(name: str, folder: str) -> Extension:
     return Extension(
         name,
         sources=files(f"{folder}/*.cc"),
-        depends=files(f"{folder}/*.h") + files("collectives/include/*.h"),
-        include_dirs=["collectives/include"],
+        depends=files(f"{folder}/*.h")
+        + files("collectives/include/*.h")
+        + files("plugins/ccl/*.h"),
+        include_dirs=["collectives/include", "plugins/ccl"],
         extra_compile_args=FLAGS,
         libraries=["dl", "pthread"],
         language="c++",
@@ -47,6 +49,12 @@ class WheelForEveryPython(bdist_wheel):
 
 
 setup(
-    ext_modules=[library("collectives.libcore", "collectives/native")],
+    ext_modules=[
+        library("collectives.libcore", "collectives/native"),
+        *(
+            library(f"rankwise_plugins.{vendor}.libcalls", f"plugins/{vendor}/native")
+            for vendor in ("cuda", "gaudi", "xpu")
+        ),
+    ],
     cmdclass={"build_ext": BuildPlainLibraries, "bdist_wheel": WheelForEveryPython},
 )

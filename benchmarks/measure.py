@@ -53,7 +53,11 @@ def median_seconds(run: Run, expected: list[Any]) -> float:
                 raise AssertionError("wrong result")
         return seconds
 
-    warm = comm.allreduce(min(timed() for _ in range(3)), MPI.MAX)
+    # Untimed at first, while buffers are touched and the scheduler spreads the ranks.
+    start, warm = time.perf_counter(), min(timed() for _ in range(2))
+    while comm.bcast(time.perf_counter() - start < SECONDS_PER_CASE):
+        warm = timed()
+    warm = comm.allreduce(warm, MPI.MAX)
     repeats = max(5, min(1000, int(SECONDS_PER_CASE / warm)))
     return float(np.median(np.max(comm.allgather([timed() for _ in range(repeats)]), axis=0)))
 

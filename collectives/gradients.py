@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from .launch import OP, gradient_of
+from .launch import FINISH_OP, OP, gradient_of
 from .plans import RecordedPlan, decode
 
 Gradients = list[tf.Tensor | None]
@@ -17,6 +17,7 @@ _FIRST_VALUE = 3  # among the op's inputs
 @cache
 def register() -> None:
     tf.RegisterGradient(OP)(_gradient)
+    tf.RegisterGradient(FINISH_OP)(lambda op, *upstream: [None, *upstream])
 
 
 def _gradient(op: Any, *upstream: Any) -> Gradients:

@@ -1,10 +1,11 @@
 """Runs a plan as a TensorFlow op, eagerly or in the graph that is being traced."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import core
@@ -19,7 +20,7 @@ from .plans import Plan
 from .transport import call_native
 
 # `native/tensorflow_op.cc` says how they differ.
-OP, PLAIN_OP = "RankwiseCollective", "RankwisePlainCollective"
+OP, PLAIN_OP, FINISH_OP = "RankwiseCollective", "RankwisePlainCollective", "RankwiseFinish"
 
 gradient_of: ContextVar[tf.Tensor | None] = ContextVar("gradient_of", default=None)
 """The number of the call whose gradient is being computed."""
@@ -46,21 +47,17 @@ def launch(
         return list(values)
     if not plan.link.has_accelerator:
         return _launch(plan, values, splits)
-    with device_scope(plan):
+    # TensorFlow copies in whatever lives elsewhere.
+    device = plan.link.team.own.device
+    with tf.device(_prepared(device.tf_name) if plan.is_on_device and device else "/device:CPU:0"):
         return _launch(plan, values, splits)
 
 
-def device_scope(plan: Plan) -> AbstractContextManager[object]:
-    """Where a plan's op must run. TensorFlow copies in whatever lives elsewhere."""
-    link = plan.link
-    if not link.has_accelerator:
-        return nullcontext()
-    device = link.team.own.device
-    on_device = plan.uses_vendor and link.vendor is not None and link.vendor.on_device
-    scope: AbstractContextManager[object] = tf.device(
-        device.tf_name if on_device and device else "/device:CPU:0"
-    )
-    return scope
+@cache
+def _prepared(device_name: str) -> str:
+    device_type = tf.DeviceSpec.from_string(device_name).device_type
+    call_native(native.library().rankwise_register_device, device_type.encode())
+    return device_name
 
 
 def _launch(plan: Plan, values: Sequence[tf.Tensor], splits: tf.Tensor | None) -> list[tf.Tensor]:
@@ -69,12 +66,20 @@ def _launch(plan: Plan, values: Sequence[tf.Tensor], splits: tf.Tensor | None) -
     if is_eager and splits is None and forward is None and pywrap_tfe.TFE_Py_TapeSetIsEmpty():
         return _execute(PLAIN_OP, plan.eager_tensor, values) or []
 
-    numbers = [tf.constant(0, tf.int64) if each is None else each for each in (splits, forward)]
+    numbers = [_on_host(np.int64(0)) if each is None else each for each in (splits, forward)]
     if is_eager:
         results, received, _ = _execute(OP, plan.eager_tensor, *numbers, values)
     else:
         *results, received, _ = _add_to_graph(plan, values, *numbers)
+    if plan.is_on_device:
+        results = _finished(plan, results)
     return results if splits is None else [*results, received]
+
+
+def _on_host(value: object) -> tf.Tensor:
+    """A constant that the kernel reads itself. On a device it would be copied back every step."""
+    with tf.device("/device:CPU:0"):
+        return tf.constant(value)
 
 
 def _execute(op: str, *inputs: object) -> Any:
@@ -90,24 +95,31 @@ def _add_to_graph(
 ) -> list[tf.Tensor]:
     with plan.link:
         _check_graph(tf.compat.v1.get_default_graph(), plan.signature.title)
-    with order.next_turn() as turn:
-        _, _, op, _ = op_def_library._apply_op_helper(
-            OP,
-            name=plan.operation,
-            plan=tf.constant(plan.encoded),
-            splits=splits,
-            gradient_of=forward,
-            values=list(values),
-        )
-        turn.append(op)
-
     keeps_rows = plan.operation in ("allreduce", "broadcast")
     shapes = [x.shape if keeps_rows else tf.TensorShape([None]) + x.shape[1:] for x in values]
-    for output, shape in zip(op.outputs, [*shapes, [None], []], strict=True):
+    with order.next_turn() as turn:
+        op = _add_op(OP, plan, values, [*shapes, [None], []], splits=splits, gradient_of=forward)
+        turn.append(op)
+    return list(op.outputs)
+
+
+def _finished(plan: Plan, results: list[tf.Tensor]) -> list[tf.Tensor]:
+    """On a device the op only starts the transfer. This waits for it, outside the op's turn."""
+    if tf.executing_eagerly():
+        return list(_execute(FINISH_OP, plan.eager_tensor, results))
+    return list(_add_op(FINISH_OP, plan, results, [each.shape for each in results]).outputs)
+
+
+def _add_op(
+    op_type: str, plan: Plan, values: Sequence[tf.Tensor], shapes: list[Any], **inputs: tf.Tensor
+) -> tf.Operation:
+    _, _, op, _ = op_def_library._apply_op_helper(
+        op_type, name=plan.operation, plan=_on_host(plan.encoded), values=list(values), **inputs
+    )
+    for output, shape in zip(op.outputs, shapes, strict=True):
         output.set_shape(shape)
-    outputs = list(op.outputs)
-    tf.__internal__.record_gradient(OP, op.inputs, ("T", op.get_attr("T")), outputs)
-    return outputs
+    tf.__internal__.record_gradient(op_type, op.inputs, ("T", op.get_attr("T")), list(op.outputs))
+    return op
 
 
 def _check_graph(graph: tf.Graph, title: str) -> None:

@@ -49,6 +49,10 @@ class Plan:
     timeout: float | None = None
 
     @cached_property
+    def is_on_device(self) -> bool:
+        return self.uses_vendor and self.link.vendor is not None and self.link.vendor.on_device
+
+    @cached_property
     def encoded(self) -> "np.typing.NDArray[np.uint8]":
         function, name, call_fields = self.signature
         fields = (("operation", function), ("name", repr(name)), *call_fields)
@@ -71,7 +75,7 @@ class Plan:
             REDUCE_OPS.index(self.op),
             DTYPES.get(self.compression or "", 0),
             self.root,
-            self.uses_vendor,
+            self.uses_vendor + self.is_on_device,
             *map(len, texts),
         )
         return np.frombuffer(b"".join([header, *texts]), np.uint8)

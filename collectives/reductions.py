@@ -23,7 +23,7 @@ from .arguments import (
 from .groups import Group, Link, link_of
 from .launch import launch, ready_link
 from .plans import Plan, Signature
-from .routing import Route, reduction_route
+from .routing import Route, reduction_route, stays_on_host
 from .tracing import unconverted
 from .transport import DTYPES, REDUCE_OPS, Transport
 
@@ -232,5 +232,7 @@ def route(dtype: Any, op: str = "sum", *, group: Group | None = None) -> str:
     else:
         text += ", staged through host memory" if link.has_accelerator else ", in host memory"
     if link.vendor is not None and not way.uses_vendor:
-        text += f", because {link.vendor.name} cannot do it"
+        is_there = stays_on_host(link.vendor, name)
+        why = "TensorFlow keeps it there" if is_there else f"{link.vendor.name} cannot do it"
+        text += f", because {why}"
     return text

@@ -18,7 +18,7 @@ def reduction_route(
     vendor: Transport | None, operation: str, dtype: str, op: str, compression: str | None = None
 ) -> Route:
     """The vendor's library if it can do the job or one that emulates it; else the host's."""
-    if vendor is not None:
+    if vendor is not None and not stays_on_host(vendor, dtype):
         wire_dtype = dtype
         if dtype in _HALVES and op not in ("min", "max"):
             wire_dtype = "float32"  # a library would round after every addition
@@ -32,4 +32,11 @@ def reduction_route(
 
 
 def moves_by_vendor(vendor: Transport | None, operation: str, dtype: str) -> bool:
-    return vendor is not None and vendor.supports(operation, dtype, None)
+    if vendor is None or stays_on_host(vendor, dtype):
+        return False
+    return vendor.supports(operation, dtype, None)
+
+
+def stays_on_host(vendor: Transport, dtype: str) -> bool:
+    """TensorFlow keeps int32 tensors in host memory, whichever device they belong to."""
+    return vendor.on_device and dtype == "int32"

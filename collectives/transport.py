@@ -40,6 +40,7 @@ class _CTransfer(ctypes.Structure):
         ("op", c_int32),
         ("root", c_int32),
         ("stream", c_void_p),
+        ("pending", c_void_p),
     )
 
 
@@ -49,7 +50,7 @@ _CMethod = ctypes.CFUNCTYPE(ctypes.c_int, c_void_p, POINTER(_CTransfer), c_void_
 class Table(ctypes.Structure):
     """A `rankwise::TransportTable`: the five operations as C function pointers."""
 
-    _fields_ = (("self", c_void_p), *((name, _CMethod) for name in METHODS))
+    _fields_ = (("self", c_void_p), *((name, _CMethod) for name in METHODS), ("wait", c_void_p))
 
 
 def call_native(function: Any, *arguments: object) -> None:
@@ -92,7 +93,8 @@ class Transport(ABC):
         self.team = team
 
     @abstractmethod
-    def connect(self) -> None: ...
+    def connect(self) -> None:
+        """Runs on all ranks at once. `team.together` shares a step's results and failures."""
 
     @abstractmethod
     def supports(self, operation: str, dtype: str, op: str | None) -> bool:

@@ -53,6 +53,8 @@ class Verdict:
     """Those that this process may take, best first."""
     limited_by: str = ""
     """The setting that narrows `devices`, such as `CUDA_VISIBLE_DEVICES=0,1`, for messages."""
+    unshareable: str = ""
+    """Why two processes cannot use one of `devices`, if they cannot."""
 
     def __str__(self) -> str:
         return " ".join(filter(None, (f"{self.status.value}.", self.reason, self.fix)))
@@ -63,6 +65,7 @@ class Seat:
     """What one rank has been given on its node."""
 
     device: Device
+    rank: int
     local_rank: int
     local_size: int
     cores: int
@@ -88,8 +91,12 @@ class Backend(ABC):
         """Looks for hardware and the software it needs, without opening a device."""
 
     @abstractmethod
-    def pin(self, seat: Seat) -> Device:
-        """Makes `seat.device` the only accelerator that TensorFlow uses, and returns it."""
+    def pin(self, seat: Seat) -> Device | Verdict:
+        """Makes `seat.device` the only accelerator that TensorFlow uses.
+
+        Returns the device that this process now has, or a new verdict if TensorFlow turns out not
+        to see the hardware. `auto` then moves on to the next backend.
+        """
 
     def chosen_by_script(self, devices: tuple[Device, ...]) -> Device | None:
         """After `initialize(pin=False)`: the one device that the script left to TensorFlow."""

@@ -25,7 +25,7 @@ class CpuBackend(Backend):
 
     def pin(self, seat: Seat) -> Device:
         hidden = show_only(None)
-        if hidden and not seat.requested and seat.local_rank == 0:
+        if hidden and not seat.requested and seat.rank == 0:
             logger.warning(
                 "TensorFlow sees %s, which no backend can use, so this job runs on the CPU. "
                 "To do that without this warning, set RANKWISE_BACKEND=cpu.",

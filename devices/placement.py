@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from .backend import Device, Status, Verdict
 from .errors import ConfigurationError, name_camps, name_ranks, ranks_by_value
 from .selection import Selection
-from .team import Member
+from .team import Member, ranks_sharing_devices
 
 _SHARE = "set RANKWISE_SHARE_DEVICES=1 to let ranks share a device"
 
@@ -37,7 +37,7 @@ def assign_devices(
         options = {rank: verdicts[rank].devices for rank in ranks}
         matched = _match(options)
         left_out = [rank for rank in ranks if rank not in matched]
-        if left_out and not share:
+        if left_out and (not share or any(verdicts[rank].unshareable for rank in ranks)):
             raise ConfigurationError(_explain_shortage(left_out[0], matched, members, verdicts))
         for rank in left_out:
             load = Counter(device.identity for device in matched.values())
@@ -48,18 +48,12 @@ def assign_devices(
 
 def check_distinct(members: Sequence[Member]) -> None:
     """Checks the devices that the ranks ended up with."""
-    for ranks in shared_devices(members):
+    for ranks in ranks_sharing_devices(members):
         first = members[ranks[0]]
         raise ConfigurationError(
             f"{name_ranks(ranks).capitalize()} are on the same device, {first.device} of "
             f"{first.host}. Give each its own, or {_SHARE}."
         )
-
-
-def shared_devices(members: Sequence[Member]) -> list[list[int]]:
-    """The global ranks on each device that has several."""
-    users = ranks_by_value((m.rank, (m.machine, m.device.identity)) for m in members if m.device)
-    return [ranks for ranks in users.values() if len(ranks) > 1]
 
 
 def _match(options: dict[int, tuple[Device, ...]]) -> dict[int, Device]:
@@ -103,9 +97,11 @@ def _explain_shortage(
     hosts = ", ".join(sorted({members[rank].host for rank in rivals}))
     limits = "; ".join(sorted({verdicts[rank].limited_by for rank in rivals} - {""}))
     visible = ", ".join(sorted(map(str, wanted.values())))
+    obstacle = max(verdicts[rank].unshareable for rank in rivals)
     return (
         f"{len(rivals)} ranks on {hosts} ({name_ranks(rivals)}) but only {len(wanted)} "
         f"{'device is' if len(wanted) == 1 else 'devices are'} visible to them: {visible}"
         f"{f', with {limits}' if limits else ''}.\n"
-        f"Start no more ranks per node than it has devices and show each rank its own, or {_SHARE}."
+        "Start no more ranks per node than it has devices, and show each rank its own"
+        + (f". {obstacle}" if obstacle else f", or {_SHARE}.")
     )

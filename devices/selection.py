@@ -23,16 +23,20 @@ class Selection:
 
 def select_backend(backends: Mapping[str, Backend], settings: Settings) -> Selection:
     """Probes `backends`, which come best first, as far as `settings` leave a choice."""
+    requested = settings.backend != "auto"
+    names = [canonical_name(backends, settings)] if requested else list(backends)
+    return choose({name: probe(backends[name], requested) for name in names}, settings)
+
+
+def choose(verdicts: Mapping[str, Verdict], settings: Settings) -> Selection:
     if settings.backend != "auto":
-        name = canonical_name(backends, settings)
-        verdict = probe(backends[name], requested=True)
+        [(name, verdict)] = verdicts.items()
         if verdict.status is not Status.READY:
             raise ConfigurationError(
                 f"{settings.source('backend')} asks for {name}, which is not available: {verdict}"
             )
-        return Selection(name, True, {name: verdict})
+        return Selection(name, True, verdicts)
 
-    verdicts = {name: probe(backend, requested=False) for name, backend in backends.items()}
     chosen = next(name for name, verdict in verdicts.items() if verdict.status is Status.READY)
     warnings = tuple(
         f"The {name} backend cannot be used, so this job runs on {chosen}: {verdict} "

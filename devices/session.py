@@ -1,18 +1,19 @@
 """Everything between `initialize` and `shutdown`, and the steps that set it up."""
 
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 from . import log, placement, registry, transports
-from .backend import Device, Seat
+from .backend import Backend, Device, Seat, Verdict
 from .context import Context
 from .cores import cpu_quota, share_of_cores
 from .errors import ConfigurationError, name_camps
 from .report import placement_table
-from .selection import Selection, select_backend
+from .selection import Selection, choose, select_backend
 from .settings import VARIABLES, Settings, read_settings, unknown_variable_warnings, variable_of
 from .team import Team
 
@@ -61,24 +62,38 @@ class Session:
 
         def select() -> Selection:
             transports.check_transport_name(settings)
-            backends = registry.backends()
-            selection = select_backend(backends, settings)
-            self.backend = backends[selection.backend]
-            return selection
+            self._backends = registry.backends()
+            return select_backend(self._backends, settings)
 
-        self._selections = self.team.together(select)
-        self.selection = self._selections[self.team.rank]
+        selections = self.team.together(select)
         facts = {
             variable_of(setting): getattr(settings, setting)
             for setting in VARIABLES
             if setting not in _MAY_DIFFER_BY_RANK
         }
-        if self.selection.requested:  # an alias is no difference
-            facts[variable_of("backend")] = self.selection.backend
+        if settings.backend != "auto":  # an alias is no difference
+            facts[variable_of("backend")] = selections[self.team.rank].backend
         facts |= {"initialize(pin=)": self.pin, "the Rankwise version": version("rankwise")}
         check_same(self.team.allgather(facts))
-        placement.check_one_backend(self._selections)
-        self.team.warn_once([*unknown_variable_warnings(os.environ), *self.selection.warnings])
+        self.team.warn_once(unknown_variable_warnings(os.environ))
+        self._adopt(selections, already_said=())
+
+    def _adopt(self, selections: list[Selection], already_said: Sequence[str]) -> None:
+        placement.check_one_backend(selections)
+        self._selections, self.selection = selections, selections[self.team.rank]
+        self.backend: Backend = self._backends[self.selection.backend]
+        warnings = [text for text in self.selection.warnings if text not in already_said]
+        for name, value in self.backend.launch_environment(
+            self.team.settings.memory_growth
+        ).items():
+            if name not in os.environ and "tensorflow" in sys.modules:
+                warnings.append(
+                    f"The {self.selection.backend} backend needs {name} set before TensorFlow is "
+                    f"imported. Start the job with `rankwise run`, or first run:\n"
+                    f"export {name}={value}"
+                )
+            os.environ.setdefault(name, value)
+        self.team.warn_once(warnings)
 
     def _pin(self) -> None:
         team = self.team
@@ -87,17 +102,30 @@ class Session:
         local_ranks = [member.rank for member in team.on_own_node()]
         seat = Seat(
             device=placement.assign_devices(team.members, verdicts, share)[team.rank],
+            rank=team.rank,
             local_rank=local_ranks.index(team.rank),
             local_size=len(local_ranks),
             cores=share_of_cores(team.own.cores, [m.cores for m in team.neighbours()], cpu_quota()),
             memory_growth=team.settings.memory_growth,
             requested=self.selection.requested,
         )
-        self._accept(team.together(lambda: self.backend.pin(seat)))
+        outcomes = team.together(lambda: self.backend.pin(seat))
+        devices = [outcome for outcome in outcomes if isinstance(outcome, Device)]
+        if len(devices) == team.size:
+            self._accept(devices)
+            return
+        known = dict(self.selection.verdicts)
+        if isinstance(own := outcomes[team.rank], Verdict):
+            known[self.selection.backend] = own
+        self._adopt(team.together(lambda: choose(known, team.settings)), self.selection.warnings)
+        self._pin()
 
     def _accept(self, devices: Sequence[Device | None]) -> None:
         self.team.announce_devices(devices)
-        if self.backend.exclusive and not self.team.settings.share_devices:
+        may_share = self.team.settings.share_devices and not any(
+            selection.verdict.unshareable for selection in self._selections
+        )
+        if self.backend.exclusive and not may_share:
             placement.check_distinct(self.team.members)
 
     def _open_vendor_transport(self, preferred: Sequence[str]) -> None:

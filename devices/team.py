@@ -36,6 +36,11 @@ class Member:
     device: Device | None = None
 
 
+def ranks_sharing_devices(members: Sequence[Member]) -> list[list[int]]:
+    users = ranks_by_value((m.rank, (m.machine, m.device.identity)) for m in members if m.device)
+    return [ranks for ranks in users.values() if len(ranks) > 1]
+
+
 class Team:
     """The ranks of a job or group, on a communicator that carries nobody else's traffic.
 
@@ -48,6 +53,7 @@ class Team:
         self.rank = comm.rank if comm else 0
         self.size = comm.size if comm else 1
         self.members: tuple[Member, ...] = ()
+        self._shared_error: Exception | None = None
         self.crowded = False
         """Whether this machine has more ranks than cores for them."""
 
@@ -86,6 +92,10 @@ class Team:
     def nodes(self) -> list[int]:
         return sorted({member.node for member in self.members})
 
+    def ranks_sharing_devices(self) -> list[list[int]]:
+        """The global ranks on each device that has several."""
+        return ranks_sharing_devices(self.members)
+
     def announce_devices(self, devices: Sequence[Device | None]) -> None:
         pairs = zip(self.members, devices, strict=True)
         self.members = tuple(replace(member, device=device) for member, device in pairs)
@@ -107,12 +117,15 @@ class Team:
         try:
             results, problem = [step()], ""
         except Exception as error:
+            if error is self._shared_error:  # from a `together` inside the step
+                raise
             results, problem = [], describe_exception(error)
             failure = None if isinstance(error, ConfigurationError) else error
         outcomes = self.allgather((results, problem))
         problems = ranks_by_value((i, text) for i, (_, text) in enumerate(outcomes) if text)
         if problems:
-            raise ConfigurationError(self._attribute(problems)) from failure
+            self._shared_error = ConfigurationError(self._attribute(problems))
+            raise self._shared_error from failure
         return [results[0] for results, _ in outcomes]
 
     def warn_once(self, warnings: Sequence[str]) -> None:

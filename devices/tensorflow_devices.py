@@ -1,14 +1,35 @@
-"""TensorFlow's device list, as backends need to change it."""
+"""TensorFlow's device list, as backends need to read and change it. Plugins may use this."""
 
 from typing import Any
 
 from .errors import ConfigurationError, describe_exception
 
-TOO_LATE = (
-    "devices.initialize() came too late to {goal}: TensorFlow has already started with {started}. "
-    "Move the call to just after the imports, above the first line that makes a tensor, variable, "
-    "dataset or model. If the script sets up its devices itself, use initialize(pin=False)."
-)
+
+def too_late(goal: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"devices.initialize() came too late to {goal}: TensorFlow has already started. Move the "
+        "call to just after the imports, above the first line that lists devices or makes a "
+        "tensor, variable, dataset or model. If the script sets up its devices itself, use "
+        "initialize(pin=False)."
+    )
+
+
+def has_started() -> bool:
+    """Whether TensorFlow's set of devices is final."""
+    import_tensorflow()
+    from tensorflow.python.eager.context import context
+
+    return context()._context_handle is not None
+
+
+def physical_devices(device_type: str) -> list[Any]:
+    return list(import_tensorflow().config.list_physical_devices(device_type))
+
+
+def sole_visible_index(device_type: str) -> int | None:
+    """The place among `physical_devices` of the one that the script left visible, if just one."""
+    visible = import_tensorflow().config.get_visible_devices(device_type)
+    return physical_devices(device_type).index(visible[0]) if len(visible) == 1 else None
 
 
 def import_tensorflow() -> Any:
@@ -45,6 +66,5 @@ def show_only(accelerator: Any | None, memory_growth: bool | None = None) -> lis
             goal = f"turn memory growth {'on' if memory_growth else 'off'}"
             growth.set_memory_growth(accelerator, memory_growth)
     except RuntimeError:
-        started = ", ".join(device.name for device in before) or "no accelerator"
-        raise ConfigurationError(TOO_LATE.format(goal=goal, started=started)) from None
+        raise too_late(goal) from None
     return [device for device in before if device not in wanted]

@@ -59,6 +59,8 @@ struct Transfer {
   ReduceOp op;
   int32_t root;
   void* stream;
+  // Unless null, a method may queue the work, store a token here and return. `wait` completes it.
+  void** pending = nullptr;
 
   const Buffer* begin() const { return buffers; }
   const Buffer* end() const { return buffers + buffer_count; }
@@ -72,6 +74,8 @@ struct TransportTable {
 
   void* self;
   Method allreduce, reducescatter, broadcast, allgather, alltoall;
+  // Called once per token, in order, from a thread of its own.
+  int (*wait)(void* self, void* token, char* error) = nullptr;
 };
 
 // Runs `body` at a C boundary, which no exception may cross.

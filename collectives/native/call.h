@@ -1,6 +1,7 @@
 // One collective call as the core sees it: Python's plan, and the tensors of whoever runs it.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string_view>
 #include <vector>
@@ -18,6 +19,8 @@ enum class Operation : int32_t {
   kBarrier,
 };
 
+enum class Carrier : int32_t { kHostCollectives, kVendorOnHost, kVendorOnDevice };
+
 // The fixed part of a plan, as `collectives/plans.py` packs it.
 struct PlanHeader {
   uint64_t channel;
@@ -27,14 +30,16 @@ struct PlanHeader {
   Operation operation;
   ReduceOp op;
   DType compression;
-  int32_t root;         // within the group
-  int32_t uses_vendor;  // the attached transport carries the data, not the host collectives
+  int32_t root;  // within the group
+  Carrier carrier;
   int32_t title_bytes, fields_bytes, labels_bytes;
 };
 
 // The text that follows the header serves error messages alone.
 struct Plan : PlanHeader {
   Plan(const std::byte* bytes, size_t size);
+
+  bool uses_vendor() const { return carrier != Carrier::kHostCollectives; }
 
   std::string_view title;   // "allreduce 'loss'"
   std::string_view fields;  // what the signature hashes: a line of key, tab, value for each
@@ -63,7 +68,10 @@ class Call {
   // alltoall: the rows for each rank. reducescatter: one number, the rows that this rank keeps.
   std::optional<Shape> splits;
   Shape received_splits;
+  bool is_on_device = false;
   void* stream = nullptr;
+  // If set, `Channel::run` may return while a vendor still works, and holds this until it is done.
+  std::shared_ptr<void> keep_alive;
   // Calls are numbered from 1 in each group. A gradient names the call that it belongs to, since
   // ranks whose graphs differ may come to their gradients in different orders.
   int64_t number = 0, gradient_of = 0;

@@ -7,6 +7,7 @@
 
 #include "error.h"
 #include "kernels.h"
+#include "waiter.h"
 
 namespace rankwise {
 namespace {
@@ -112,13 +113,15 @@ std::shared_ptr<Channel> Channel::find(uint64_t id) {
   return found->second;
 }
 
-void Channel::close(uint64_t id) {
+bool Channel::close(uint64_t id) {
   const auto channel = find(id);
   channel->fabric_->leave();
   const std::lock_guard wait_for_running_call(channel->in_use_);
+  if (channel->vendor_table_.wait) waiter::drain();
+  const std::scoped_lock lock(channel->state_mutex_, registry().mutex);
   channel->unusable_because_ = kClosed;
-  const std::lock_guard lock(registry().mutex);
   if (!channel->is_broken_) registry().channels.erase(id);
+  return channel->is_broken_;
 }
 
 Channel::Channel(std::unique_ptr<Fabric> fabric)
@@ -128,15 +131,20 @@ Channel::Channel(std::unique_ptr<Fabric> fabric)
       host_table_(table_of(&host_)) {}
 
 void Channel::run(Call& call) {
-  const std::unique_lock lock(in_use_, std::try_to_lock);
-  if (!lock) {
+  const auto refuse = [&](const char* reason) {
     count_refusal();
-    throw Error(Code::kFailedPrecondition,
-                std::string(call.plan.title) +
-                    " started while another collective of its group was running. Calls match by "
-                    "order: make them from one thread, or give each thread its own group.");
-  }
-  if (!unusable_because_.empty()) throw Error(Code::kFailedPrecondition, unusable_because_);
+    throw Error(Code::kFailedPrecondition, std::string(call.plan.title) + reason);
+  };
+  const std::unique_lock lock(in_use_, std::try_to_lock);
+  if (!lock)
+    refuse(
+        " started while another collective of its group was running. Calls match by "
+        "order: make them from one thread, or give each thread its own group.");
+  check_usable();
+  if (call.is_on_device != (call.plan.carrier == Carrier::kVendorOnDevice))
+    refuse(
+        " was moved by TensorFlow to a device that its transport cannot reach. Set "
+        "RANKWISE_TRANSPORT=mpi.");
 
   fabric_->begin_call(call.plan.title, call.plan.timeout_seconds);
   try {
@@ -157,19 +165,37 @@ void Channel::run(Call& call) {
   } catch (const SharedError&) {
     throw;
   } catch (const std::exception& error) {
-    unusable_because_ = std::string("This group failed in an earlier call: ") + error.what();
-    is_broken_ = true;
-    fabric_->leave();
+    mark_broken(error.what());
     throw;
   }
 }
 
+void Channel::check_usable() const {
+  const std::lock_guard lock(state_mutex_);
+  if (!unusable_because_.empty()) throw Error(Code::kFailedPrecondition, unusable_because_);
+}
+
+void Channel::mark_broken(const std::string& reason) {
+  const std::lock_guard lock(state_mutex_);
+  if (!is_broken_.exchange(true)) unusable_because_ = "This group has failed: " + reason;
+  fabric_->leave();
+}
+
 void Channel::carry(const Call& call, HostMethod host_method, VendorMethod vendor_method,
-                    const Transfer& transfer) {
-  if (!call.plan.uses_vendor) return (host_.*host_method)(transfer);
+                    Transfer transfer) {
+  if (!call.plan.uses_vendor()) return (host_.*host_method)(transfer);
+  void* token = nullptr;
+  if (call.keep_alive && vendor_table_.wait) transfer.pending = &token;
   char error[kErrorBytes] = "";
   if ((vendor_table_.*vendor_method)(vendor_table_.self, &transfer, error))
     throw Error(Code::kAborted, std::string(call.plan.title) + " failed: " + error);
+  if (!token) return;
+  // `close` drains the waiter, so this channel outlives the job.
+  waiter::add([this, token, title = std::string(call.plan.title), tensors = call.keep_alive] {
+    char error[kErrorBytes] = "";
+    if (vendor_table_.wait(vendor_table_.self, token, error))
+      mark_broken(title + " failed: " + error);
+  });
 }
 
 Shape Channel::open_with_numbers(Call& call, const Shape& own, const std::string& objection) {
@@ -189,7 +215,7 @@ Shape Channel::open_with_numbers(Call& call, const Shape& own, const std::string
 void Channel::allreduce(Call& call) {
   const auto buffers = mirror_inputs(call, as_elements);
   const Transfer transfer = transfer_of(call, buffers.data(), buffers.size());
-  if (call.plan.uses_vendor) {
+  if (call.plan.uses_vendor()) {
     opening_.hold(call);
     return carry(call, &HostCollectives::allreduce, &TransportTable::allreduce, transfer);
   }
@@ -211,7 +237,7 @@ void Channel::broadcast(Call& call) {
   const auto buffers = mirror_inputs(call, as_bytes);
   const Transfer transfer = transfer_of(call, buffers.data(), buffers.size());
   const Packing packing(transfer);
-  if (call.plan.uses_vendor || packing.all().size() > opening_.payload_capacity()) {
+  if (call.plan.uses_vendor() || packing.all().size() > opening_.payload_capacity()) {
     opening_.hold(call);
     return carry(call, &HostCollectives::broadcast, &TransportTable::broadcast, transfer);
   }

@@ -15,7 +15,8 @@ class Channel {
   // Plans name channels by number, so that a graph which outlives its group fails cleanly.
   static uint64_t add(std::unique_ptr<Fabric> fabric);
   static std::shared_ptr<Channel> find(uint64_t id);
-  static void close(uint64_t id);
+  // Returns whether a call failed half-way, which leaves the ranks out of step for good.
+  static bool close(uint64_t id);
 
   explicit Channel(std::unique_ptr<Fabric> fabric);
 
@@ -24,8 +25,7 @@ class Channel {
   void attach_vendor(const TransportTable& table) { vendor_table_ = table; }
   const TransportTable& host_table() const { return host_table_; }
   void count_refusal() { opening_.count_refusal(); }
-  // Whether a call failed half-way, which leaves the ranks out of step for good.
-  bool is_broken() const { return is_broken_; }
+  void check_usable() const;
 
  private:
   void allreduce(Call& call);
@@ -39,7 +39,8 @@ class Channel {
 
   using HostMethod = void (HostCollectives::*)(const Transfer&);
   using VendorMethod = TransportTable::Method TransportTable::*;
-  void carry(const Call& call, HostMethod, VendorMethod, const Transfer& transfer);
+  void carry(const Call& call, HostMethod, VendorMethod, Transfer transfer);
+  void mark_broken(const std::string& reason);
 
   std::unique_ptr<Fabric> fabric_;
   HostCollectives host_;
@@ -47,6 +48,7 @@ class Channel {
   const TransportTable host_table_;
   TransportTable vendor_table_{};
   std::mutex in_use_;
+  mutable std::mutex state_mutex_;  // for the two below
   std::atomic<bool> is_broken_{false};
   std::string unusable_because_;
 };

@@ -33,8 +33,7 @@ RANKWISE_EXPORT int rankwise_count_refusal(uint64_t id, char* error) {
 
 RANKWISE_EXPORT int rankwise_close(uint64_t id, bool* was_broken, char* error) {
   return catch_into(error, [&] {
-    *was_broken = Channel::find(id)->is_broken();
-    Channel::close(id);
+    *was_broken = Channel::close(id);
     pool::release_idle();
   });
 }

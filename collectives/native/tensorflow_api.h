@@ -18,6 +18,7 @@ struct Construction;
 struct OpBuilder;
 struct KernelBuilder;
 struct ShapeContext;
+struct Done;
 
 inline void* find_symbol(const char* name) {
   static void* const library = dlopen("libtensorflow_framework.so.2", RTLD_LAZY | RTLD_NOLOAD);
@@ -51,6 +52,11 @@ struct Api {
 
   RANKWISE_TF_FUNCTION(KernelBuilder*, NewKernelBuilder, const char*, const char*,
                        void* (*)(Construction*), void (*)(void*, Context*), void (*)(void*));
+  RANKWISE_TF_FUNCTION(KernelBuilder*, NewAsyncKernelBuilder, const char*, const char*,
+                       void* (*)(Construction*), void (*)(void*, Context*, Done*), void (*)(void*));
+  RANKWISE_TF_FUNCTION(void, RunAsyncOpKernelDoneCallback, Done*);
+  RANKWISE_TF_FUNCTION(void, KernelBuilder_HostMemory, KernelBuilder*, const char*);
+  RANKWISE_TF_FUNCTION(void*, GetStream, Context*, Status*);
   RANKWISE_TF_FUNCTION(void, RegisterKernelBuilder, const char*, KernelBuilder*, Status*);
 
   RANKWISE_TF_FUNCTION(int, NumInputs, Context*);

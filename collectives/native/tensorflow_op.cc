@@ -1,115 +1,32 @@
 // The TensorFlow ops. The plan is an input and not an attribute, because eager TensorFlow keeps a
 // kernel for every set of attributes that it has seen: a new name or scale each step would leak.
-#include <algorithm>
+#include <pthread.h>
+
+#include <functional>
 
 #include "channel.h"
-#include "pool.h"
-#include "tensorflow_api.h"
+#include "op_call.h"
+#include "waiter.h"
 
 namespace rankwise {
 namespace {
 
 using tf::api;
+using Names = std::vector<const char*>;
 
-// The plain op serves eager calls that need nothing else, and is quicker to dispatch. The full
-// one also takes splits (a scalar for none) and `gradient_of` after the plan, and returns the
-// received splits and the call's number after the results.
-constexpr const char* op_name(bool is_full) {
-  return is_full ? "RankwiseCollective" : "RankwisePlainCollective";
-}
+// Serves eager calls that need nothing else, and is quicker to dispatch.
+constexpr char kPlainOp[] = "RankwisePlainCollective";
+// Also takes splits (a scalar for none) and `gradient_of`, and returns the received splits and the
+// call's number. On a device it only starts the transfer, so that computation can go on.
+constexpr char kFullOp[] = "RankwiseCollective";
+// Passes the results of a full op on a device through, once they are complete.
+constexpr char kFinishOp[] = "RankwiseFinish";
 
-struct DeleteTensor {
-  void operator()(tf::Tensor* tensor) const { api().DeleteTensor(tensor); }
-};
-using OwnedTensor = std::unique_ptr<tf::Tensor, DeleteTensor>;
-
-// The context keeps inputs and outputs alive until the kernel is done, so addresses outlive the
-// handles that they are read through.
-OwnedTensor input_of(tf::Context* context, int index, const tf::OwnedStatus& status) {
-  tf::Tensor* tensor = nullptr;
-  api().GetInput(context, index, &tensor, status);
-  status.check();
-  return OwnedTensor(tensor);
-}
-
-Plan plan_of(tf::Context* context, const tf::OwnedStatus& status) {
-  const OwnedTensor tensor = input_of(context, 0, status);
-  return Plan(api().TensorData(tensor.get()), api().TensorByteSize(tensor.get()));
-}
-
-Shape numbers_in(const OwnedTensor& tensor) {
-  const auto* first = reinterpret_cast<const int64_t*>(api().TensorData(tensor.get()));
-  return {first, first + api().TensorByteSize(tensor.get()) / sizeof(int64_t)};
-}
-
-class OpCall final : public Call {
- public:
-  OpCall(tf::Context* context, bool is_full, const tf::OwnedStatus& status)
-      : Call(plan_of(context, status)), context_(context), status_(status) {
-    if (is_full) {
-      const OwnedTensor given = input_of(context, 1, status);
-      if (api().NumDims(given.get())) splits = numbers_in(given);
-      gradient_of = numbers_in(input_of(context, 2, status)).at(0);
-    }
-    const int count = api().NumInputs(context);
-    inputs.reserve(count);
-    for (int index = is_full ? 3 : 1; index < count; ++index) {
-      const OwnedTensor tensor = input_of(context, index, status);
-      Shape shape(api().NumDims(tensor.get()));
-      for (size_t axis = 0; axis < shape.size(); ++axis)
-        shape[axis] = api().Dim(tensor.get(), axis);
-      const DType dtype = api().TensorType(tensor.get());
-      inputs.push_back(
-          {dtype, api().DataTypeSize(dtype), std::move(shape), api().TensorData(tensor.get())});
-    }
-  }
-
-  std::byte* allocate(size_t index, const Shape& shape) override {
-    size_t bytes = inputs[index].element_bytes;
-    for (int64_t length : shape) bytes *= length;
-    return bytes < pool::kSmallestBytes ? fresh_output(index, inputs[index].dtype, shape, bytes)
-                                        : pooled_output(index, inputs[index].dtype, shape, bytes);
-  }
-
-  void return_numbers() {
-    const auto put = [&](int index, const Shape& shape, const Shape& numbers) {
-      std::byte* to = fresh_output(index, DType::kInt64, shape, numbers.size() * sizeof(int64_t));
-      std::copy(numbers.begin(), numbers.end(), reinterpret_cast<int64_t*>(to));
-    };
-    put(inputs.size(), {int64_t(received_splits.size())}, received_splits);
-    put(inputs.size() + 1, {}, {number});
-  }
-
- private:
-  std::byte* fresh_output(int index, DType dtype, const Shape& shape, size_t bytes) {
-    const OwnedTensor tensor(
-        api().AllocateOutput(context_, index, dtype, shape.data(), shape.size(), bytes, status_));
-    status_.check();
-    return api().TensorData(tensor.get());
-  }
-
-  std::byte* pooled_output(int index, DType dtype, const Shape& shape, size_t bytes) {
-    const auto give_back = [](void* block, size_t bytes, void*) {
-      pool::give_back(static_cast<std::byte*>(block), bytes);
-    };
-    const OwnedTensor tensor(api().NewTensor(dtype, shape.data(), shape.size(), pool::take(bytes),
-                                             bytes, give_back, nullptr));
-    api().SetOutput(context_, index, tensor.get(), status_);
-    status_.check();
-    return api().TensorData(tensor.get());
-  }
-
-  tf::Context* const context_;
-  const tf::OwnedStatus& status_;
-};
-
-template <bool kIsFull>
-void compute(void*, tf::Context* context) {
+template <class Body>
+void report_failure(tf::Context* context, Body body) {
   const tf::OwnedStatus status;
   try {
-    OpCall call(context, kIsFull, status);
-    Channel::find(call.plan.channel)->run(call);
-    if (kIsFull) call.return_numbers();
+    body(status);
   } catch (const std::exception& failure) {
     const auto* error = dynamic_cast<const Error*>(&failure);
     api().SetStatus(status, error ? error->code : Code::kInternal, failure.what());
@@ -117,29 +34,82 @@ void compute(void*, tf::Context* context) {
   }
 }
 
-template <bool kIsFull>
-void register_op() {
-  const char* name = op_name(kIsFull);
-  const tf::OwnedStatus status;
+template <bool kIsFull, bool kOnDevice>
+void compute(void*, tf::Context* context) {
+  report_failure(context, [&](const tf::OwnedStatus& status) {
+    OpCall call(context, kIsFull, kOnDevice, status);
+    Channel::find(call.plan.channel)->run(call);
+    if (kIsFull) call.return_numbers();
+  });
+}
+
+bool is_on_this_stack(const void* address) {
+  thread_local const auto stack = [] {
+    pthread_attr_t attributes;
+    std::pair<void*, size_t> bounds;
+    pthread_getattr_np(pthread_self(), &attributes);
+    pthread_attr_getstack(&attributes, &bounds.first, &bounds.second);
+    pthread_attr_destroy(&attributes);
+    return bounds;
+  }();
+  return uintptr_t(address) - uintptr_t(stack.first) < stack.second;
+}
+
+// TensorFlow 2.15 hands over the address of a std::function on its stack, which dies with `finish`.
+std::function<void()> callable_later(tf::Done* done) {
+  if (is_on_this_stack(done)) return *reinterpret_cast<std::function<void()>*>(done);
+  return [done] { api().RunAsyncOpKernelDoneCallback(done); };
+}
+
+// Asynchronous, because a device's kernels share one host thread, which must go on launching.
+void finish(void*, tf::Context* context, tf::Done* done) {
+  waiter::add([context, resume = callable_later(done)] {
+    report_failure(context, [&](const tf::OwnedStatus& status) {
+      Channel::find(plan_of(context, status).channel)->check_usable();
+      for (int index = 1; index < api().NumInputs(context); ++index) {
+        api().SetOutput(context, index - 1, input_of(context, index, status).get(), status);
+        status.check();
+      }
+    });
+    resume();
+  });
+}
+
+void register_op(const char* name, const Names& more_inputs, const Names& more_outputs) {
   tf::OpBuilder* op = api().NewOpDefinitionBuilder(name);
   api().OpDefinitionBuilderAddAttr(op, "T: list(type) >= 0");
   api().OpDefinitionBuilderAddInput(op, "plan: uint8");
-  if (kIsFull) api().OpDefinitionBuilderAddInput(op, "splits: int64");
-  if (kIsFull) api().OpDefinitionBuilderAddInput(op, "gradient_of: int64");
+  for (const char* input : more_inputs) api().OpDefinitionBuilderAddInput(op, input);
   api().OpDefinitionBuilderAddInput(op, "values: T");
   api().OpDefinitionBuilderAddOutput(op, "results: T");
-  if (kIsFull) api().OpDefinitionBuilderAddOutput(op, "received_splits: int64");
-  if (kIsFull) api().OpDefinitionBuilderAddOutput(op, "number: int64");
-  api().OpDefinitionBuilderSetIsStateful(op, true);
+  for (const char* output : more_outputs) api().OpDefinitionBuilderAddOutput(op, output);
+  // TensorFlow would make the next collective wait for a stateful finish.
+  api().OpDefinitionBuilderSetIsStateful(op, name != kFinishOp);
   // Python knows the operation, and sets the static shapes.
   api().OpDefinitionBuilderSetShapeInferenceFunction(op,
                                                      api().ShapeInferenceContextSetUnknownShape);
+  const tf::OwnedStatus status;
   api().RegisterOpDefinition(op, status);
   status.check();
+}
 
-  api().RegisterKernelBuilder(
-      name, api().NewKernelBuilder(name, "CPU", nullptr, compute<kIsFull>, nullptr), status);
-  status.check();
+template <bool kOnDevice>
+void register_kernels(const char* device_type) {
+  const auto add = [](const char* name, tf::KernelBuilder* kernel, const Names& on_host) {
+    for (const char* argument : on_host) api().KernelBuilder_HostMemory(kernel, argument);
+    const tf::OwnedStatus status;
+    api().RegisterKernelBuilder(name, kernel, status);
+    status.check();
+  };
+  add(kPlainOp,
+      api().NewKernelBuilder(kPlainOp, device_type, nullptr, compute<false, kOnDevice>, nullptr),
+      {"plan"});
+  add(kFullOp,
+      api().NewKernelBuilder(kFullOp, device_type, nullptr, compute<true, kOnDevice>, nullptr),
+      {"plan", "splits", "gradient_of", "received_splits", "number"});
+  if (kOnDevice)
+    add(kFinishOp, api().NewAsyncKernelBuilder(kFinishOp, device_type, nullptr, finish, nullptr),
+        {"plan"});
 }
 
 }  // namespace
@@ -147,9 +117,17 @@ void register_op() {
 // Call once, after importing TensorFlow.
 RANKWISE_EXPORT int rankwise_register_ops(char* error) {
   return catch_into(error, [] {
-    register_op<false>();
-    register_op<true>();
+    register_op(kPlainOp, {}, {});
+    register_op(kFullOp, {"splits: int64", "gradient_of: int64"},
+                {"received_splits: int64", "number: int64"});
+    register_op(kFinishOp, {}, {});
+    register_kernels<false>("CPU");
   });
+}
+
+// Call once for the type of a device whose transport takes device memory.
+RANKWISE_EXPORT int rankwise_register_device(const char* device_type, char* error) {
+  return catch_into(error, [&] { register_kernels<true>(device_type); });
 }
 
 }  // namespace rankwise

@@ -46,7 +46,7 @@ def test_a_timeout_ends_the_job_even_if_the_script_catches_it(env):
     output = run_script(2, script, env=env).failed()
     assert "DeadlineExceededError" in output
     assert "Rank 0 has waited 0.5 s in barrier" in output
-    assert "This group failed in an earlier call" in output
+    assert "This group has failed" in output
 
 
 def test_a_second_thread_gets_an_error_and_no_mixed_data():

@@ -1,9 +1,15 @@
 """Every rank of a job runs these tests, in the same order. `support.jobs.run_suite` starts it."""
 
+import os
+
 import pytest
 
 import devices
 
+if "SIM_VENDOR" in os.environ:
+    from simulator import rig
+
+    devices.register(rig.backend())
 WORLD = devices.initialize()
 
 

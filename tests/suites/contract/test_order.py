@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("peers")
 def delayed(x, is_slow):
     """`x`, after a detour in both directions that lets an independent op overtake it."""
 
-    width = tf.constant(96 if is_slow else 1)  # a value, so that all ranks trace the same ops
+    width = tf.constant(64 if is_slow else 1)  # a value, so that all ranks trace the same ops
 
     def detour(value):
         work = tf.fill([width, width], value[0])

@@ -1,0 +1,98 @@
+#include "op_call.h"
+
+#include <algorithm>
+
+#include "pool.h"
+
+namespace rankwise {
+namespace {
+
+using tf::api;
+
+OwnedTensor own(tf::Tensor* tensor) { return {tensor, api().DeleteTensor}; }
+
+Shape numbers_in(const OwnedTensor& tensor) {
+  const auto* first = reinterpret_cast<const int64_t*>(api().TensorData(tensor.get()));
+  return {first, first + api().TensorByteSize(tensor.get()) / sizeof(int64_t)};
+}
+
+}  // namespace
+
+OwnedTensor input_of(tf::Context* context, int index, const tf::OwnedStatus& status) {
+  tf::Tensor* tensor = nullptr;
+  api().GetInput(context, index, &tensor, status);
+  status.check();
+  return own(tensor);
+}
+
+Plan plan_of(tf::Context* context, const tf::OwnedStatus& status) {
+  const OwnedTensor tensor = input_of(context, 0, status);
+  return Plan(api().TensorData(tensor.get()), api().TensorByteSize(tensor.get()));
+}
+
+OpCall::OpCall(tf::Context* context, bool is_full, bool on_device, const tf::OwnedStatus& status)
+    : Call(plan_of(context, status)), context_(context), status_(status) {
+  is_on_device = on_device;
+  if (on_device) {
+    // Null on TensorFlow's built-in devices, which keep their stream to themselves.
+    stream = api().GetStream(context, tf::OwnedStatus());
+    if (is_full) keep_alive = held_ = std::make_shared<std::vector<OwnedTensor>>();
+  }
+  if (is_full) {
+    const OwnedTensor given = input_of(context, 1, status);
+    if (api().NumDims(given.get())) splits = numbers_in(given);
+    gradient_of = numbers_in(input_of(context, 2, status)).at(0);
+  }
+  const int count = api().NumInputs(context);
+  inputs.reserve(count);
+  for (int index = is_full ? 3 : 1; index < count; ++index) {
+    const OwnedTensor tensor = input_of(context, index, status);
+    Shape shape(api().NumDims(tensor.get()));
+    for (size_t axis = 0; axis < shape.size(); ++axis) shape[axis] = api().Dim(tensor.get(), axis);
+    const DType dtype = api().TensorType(tensor.get());
+    inputs.push_back({dtype, api().DataTypeSize(dtype), std::move(shape), address_of(tensor)});
+  }
+}
+
+std::byte* OpCall::allocate(size_t index, const Shape& shape) {
+  size_t bytes = inputs[index].element_bytes;
+  for (int64_t length : shape) bytes *= length;
+  return is_on_device || bytes < pool::kSmallestBytes
+             ? fresh_output(index, inputs[index].dtype, shape, bytes)
+             : pooled_output(index, inputs[index].dtype, shape, bytes);
+}
+
+void OpCall::return_numbers() {
+  const auto put = [&](int index, const Shape& shape, const Shape& numbers) {
+    std::byte* to = fresh_output(index, DType::kInt64, shape, numbers.size() * sizeof(int64_t));
+    std::copy(numbers.begin(), numbers.end(), reinterpret_cast<int64_t*>(to));
+  };
+  put(inputs.size(), {int64_t(received_splits.size())}, received_splits);
+  put(inputs.size() + 1, {}, {number});
+}
+
+std::byte* OpCall::fresh_output(int index, DType dtype, const Shape& shape, size_t bytes) {
+  tf::Tensor* tensor =
+      api().AllocateOutput(context_, index, dtype, shape.data(), shape.size(), bytes, status_);
+  status_.check();
+  return address_of(own(tensor));
+}
+
+std::byte* OpCall::pooled_output(int index, DType dtype, const Shape& shape, size_t bytes) {
+  const auto give_back = [](void* block, size_t bytes, void*) {
+    pool::give_back(static_cast<std::byte*>(block), bytes);
+  };
+  const OwnedTensor tensor = own(api().NewTensor(dtype, shape.data(), shape.size(),
+                                                 pool::take(bytes), bytes, give_back, nullptr));
+  api().SetOutput(context_, index, tensor.get(), status_);
+  status_.check();
+  return address_of(tensor);
+}
+
+// The context keeps its tensors alive while the kernel runs; only work that outlasts it holds them.
+std::byte* OpCall::address_of(OwnedTensor tensor) {
+  if (held_) held_->push_back(tensor);
+  return api().TensorData(tensor.get());
+}
+
+}  // namespace rankwise

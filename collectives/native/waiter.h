@@ -1,0 +1,14 @@
+// One background thread that waits for devices, so that TensorFlow's threads need not.
+#pragma once
+
+#include <functional>
+
+namespace rankwise::waiter {
+
+// Jobs run in the order in which they were added, and must not throw.
+void add(std::function<void()> job);
+
+// Returns once every job added so far has run.
+void drain();
+
+}  // namespace rankwise::waiter

@@ -1,0 +1,203 @@
+// The five operations on a library of NCCL's shape, which HCCL and oneCCL share. A vendor's
+// subclass adds how its device is ordered against TensorFlow's work.
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <functional>
+#include <stdexcept>
+#include <string>
+#include <thread>
+
+#include "rankwise_transport.h"
+
+namespace rankwise {
+
+// Filled by `transport.py`. A function that a library lacks is null.
+struct CclLibrary {
+  using Comm = void*;
+  using Stream = void*;
+
+  Comm comm;
+  int32_t rank, size;
+  double timeout_seconds;  // 0 is never
+  int32_t dtypes[20];      // the library's numbers, by DType
+  int32_t ops[5];          // and by ReduceOp
+  DType move_dtype;        // the elements as which plain bytes travel
+
+  int (*all_reduce)(const void*, void*, size_t, int dtype, int op, Comm, Stream);
+  int (*reduce)(const void*, void*, size_t, int dtype, int op, int root, Comm, Stream);
+  int (*reduce_scatter)(const void*, void*, size_t, int dtype, int op, Comm, Stream);
+  int (*broadcast)(const void*, void*, size_t, int dtype, int root, Comm, Stream);
+  int (*all_gather)(const void*, void*, size_t, int dtype, Comm, Stream);
+  int (*send)(const void*, size_t, int dtype, int peer, Comm, Stream);
+  int (*recv)(void*, size_t, int dtype, int peer, Comm, Stream);
+  int (*group_start)();
+  int (*group_end)();
+  int (*get_async_error)(Comm, int*);
+  const char* (*get_error_string)(int);
+  const char* (*get_last_error)(Comm);
+};
+
+class CclCalls {
+ public:
+  explicit CclCalls(const CclLibrary& library) : lib_(library) {}
+  virtual ~CclCalls() = default;
+
+  TransportTable table() {
+    TransportTable table = table_of(this);
+    table.wait = [](void* self, void* token, char* error) {
+      return catch_into(error, [&] { static_cast<CclCalls*>(self)->wait(token); });
+    };
+    return table;
+  }
+
+  void allreduce(const Transfer& transfer) {
+    launch(transfer, [&](const Buffer& each, void* stream) {
+      if (!each.count) return;
+      check(lib_.all_reduce(each.send, each.recv, each.count, number(each.dtype),
+                            number(transfer.op), lib_.comm, stream));
+    });
+  }
+
+  void broadcast(const Transfer& transfer) {
+    launch(transfer, [&](const Buffer& each, void* stream) {
+      if (!each.count) return;
+      check(lib_.broadcast(each.send, each.recv, units(each.count), unit(), transfer.root,
+                           lib_.comm, stream));
+    });
+  }
+
+  // The libraries scatter and gather only equal parts. Unequal ones take a rooted call per rank.
+  void reducescatter(const Transfer& transfer) {
+    const size_t* counts = transfer.send_counts;
+    launch(transfer, [&](const Buffer& buffer, void* stream) {
+      const int dtype = number(buffer.dtype), op = number(transfer.op);
+      if (are_equal(counts))
+        return check(
+            lib_.reduce_scatter(buffer.send, buffer.recv, *counts, dtype, op, lib_.comm, stream));
+      for_each_part(counts, [&](int peer, size_t offset) {
+        const std::byte* part = buffer.send + offset * size_of(buffer.dtype);
+        // Only the root's result is written, but a library may insist on an address everywhere.
+        std::byte* result = peer == lib_.rank ? buffer.recv : const_cast<std::byte*>(part);
+        check(lib_.reduce(part, result, counts[peer], dtype, op, peer, lib_.comm, stream));
+      });
+    });
+  }
+
+  void allgather(const Transfer& transfer) {
+    const size_t* counts = transfer.recv_counts;
+    launch(transfer, [&](const Buffer& buffer, void* stream) {
+      if (are_equal(counts))
+        return check(
+            lib_.all_gather(buffer.send, buffer.recv, units(*counts), unit(), lib_.comm, stream));
+      for_each_part(counts, [&](int peer, size_t offset) {
+        std::byte* part = buffer.recv + offset;
+        check(lib_.broadcast(peer == lib_.rank ? buffer.send : part, part, units(counts[peer]),
+                             unit(), peer, lib_.comm, stream));
+      });
+    });
+  }
+
+  void alltoall(const Transfer& transfer) {
+    const size_t *sent = transfer.send_counts, *received = transfer.recv_counts;
+    launch(transfer, [&](const Buffer& buffer, void* stream) {
+      for_each_part(sent, [&](int peer, size_t offset) {
+        check(lib_.send(buffer.send + offset, units(sent[peer]), unit(), peer, lib_.comm, stream));
+      });
+      for_each_part(received, [&](int peer, size_t offset) {
+        check(lib_.recv(buffer.recv + offset, units(received[peer]), unit(), peer, lib_.comm,
+                        stream));
+      });
+    });
+  }
+
+ protected:
+  // Encloses a launch, from `begin` to `end`.
+  virtual void run_in_scope(const std::function<void()>& launch) { launch(); }
+  // Returns the stream to work on, after making it wait for the inputs.
+  virtual void* begin(const Transfer&) { return nullptr; }
+  // The same memory, as the library addresses it.
+  virtual Buffer translate(const Transfer&, const Buffer& buffer) { return buffer; }
+  // Returns a token for `wait`, or null if the work is complete.
+  virtual void* end(const Transfer&) { return nullptr; }
+  virtual void wait(void*) {}
+  virtual bool is_failure(int result) const { return result != 0; }
+
+  void check(int result) const {
+    if (!is_failure(result)) return;
+    std::string reason =
+        std::string(lib_.get_error_string(result)) + " (" + std::to_string(result) + ")";
+    if (lib_.get_last_error)
+      if (const char* details = lib_.get_last_error(lib_.comm))
+        reason += std::string(". ") + details;
+    throw std::runtime_error(reason);
+  }
+
+  // Polls, because a blocking wait would outlast a peer that has died.
+  template <class IsDone>
+  void poll_until(IsDone is_done) const {
+    using Seconds = std::chrono::duration<double>;
+    for (const auto start = std::chrono::steady_clock::now(); !is_done();) {
+      const double waited = Seconds(std::chrono::steady_clock::now() - start).count();
+      if (lib_.timeout_seconds > 0 && waited > lib_.timeout_seconds)
+        throw std::runtime_error(
+            "the device has not finished it within RANKWISE_TIMEOUT. A rank "
+            "or a link may be down.");
+      waited < 200e-6 ? std::this_thread::yield()
+                      : std::this_thread::sleep_for(Seconds(std::min(waited / 64, 1e-3)));
+    }
+  }
+
+  const CclLibrary lib_;
+
+ private:
+  // All of a transfer's buffers go in one group, and so in one launch on the device.
+  template <class Enqueue>
+  void launch(const Transfer& transfer, Enqueue enqueue) {
+    void* token = nullptr;
+    run_in_scope([&] {
+      void* const stream = begin(transfer);
+      if (lib_.group_start) check(lib_.group_start());
+      try {
+        for (const Buffer& buffer : transfer) enqueue(translate(transfer, buffer), stream);
+      } catch (...) {
+        if (lib_.group_end) lib_.group_end();
+        throw;
+      }
+      if (lib_.group_end) check(lib_.group_end());
+      token = end(transfer);
+    });
+    if (token && transfer.pending) *transfer.pending = token;
+    else if (token) wait(token);
+  }
+
+  template <class Visit>
+  void for_each_part(const size_t* counts, Visit visit) const {
+    size_t offset = 0;
+    for (int peer = 0; peer < lib_.size; offset += counts[peer++])
+      if (counts[peer]) visit(peer, offset);
+  }
+
+  bool are_equal(const size_t* counts) const {
+    return *counts && std::count(counts, counts + lib_.size, *counts) == lib_.size;
+  }
+  int number(DType dtype) const { return lib_.dtypes[int(dtype)]; }
+  int number(ReduceOp op) const { return lib_.ops[int(op)]; }
+  int unit() const { return number(lib_.move_dtype); }
+  size_t units(size_t bytes) const { return bytes / size_of(lib_.move_dtype); }
+};
+
+}  // namespace rankwise
+
+// What `transport.py` calls. `Calls` is built from the library and the vendor's own `Runtime`.
+#define RANKWISE_DEFINE_CCL_CALLS(Calls)                                                     \
+  RANKWISE_EXPORT int rankwise_open_calls(const rankwise::CclLibrary* library,               \
+                                          const Calls::Runtime* runtime,                     \
+                                          rankwise::TransportTable* table, char* error) {    \
+    return rankwise::catch_into(error,                                                       \
+                                [&] { *table = (new Calls(*library, *runtime))->table(); }); \
+  }                                                                                          \
+  RANKWISE_EXPORT void rankwise_close_calls(const rankwise::TransportTable* table) {         \
+    delete static_cast<rankwise::CclCalls*>(table->self);                                    \
+  }

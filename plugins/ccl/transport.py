@@ -1,0 +1,200 @@
+"""Loads a library of NCCL's shape, forms its communicator, and hands it to `ccl_calls.h`."""
+
+import ctypes
+import inspect
+import threading
+from abc import abstractmethod
+from collections.abc import Mapping
+from concurrent.futures import Future, wait
+from ctypes import byref, c_char_p, c_double, c_int32, c_size_t, c_ubyte, c_void_p
+from dataclasses import dataclass
+from pathlib import Path
+from time import monotonic
+from typing import Any, ClassVar
+
+from collectives import NativeTransport
+from collectives.transport import DTYPES, REDUCE_OPS, Table, address_of_function, call_native
+from devices import ConfigurationError, Team
+
+# In the order of `rankwise::CclLibrary`.
+FUNCTIONS = (
+    "AllReduce",
+    "Reduce",
+    "ReduceScatter",
+    "Broadcast",
+    "AllGather",
+    "Send",
+    "Recv",
+    "GroupStart",
+    "GroupEnd",
+    "CommGetAsyncError",
+    "GetErrorString",
+    "GetLastError",
+)
+_ONE_BYTE = ("bool", "int8", "uint8")
+
+
+class _CclLibrary(ctypes.Structure):
+    _fields_ = (
+        ("comm", c_void_p),
+        ("rank", c_int32),
+        ("size", c_int32),
+        ("timeout_seconds", c_double),
+        ("dtypes", c_int32 * 20),
+        ("ops", c_int32 * 5),
+        ("move_dtype", c_int32),
+        ("functions", c_size_t * len(FUNCTIONS)),
+    )
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """One library's names and numbers. What is not listed is never asked of it."""
+
+    prefix: str
+    id_bytes: int
+    dtypes: Mapping[str, int]
+    ops: Mapping[str, int]
+    move_dtype: str = "uint8"
+    """The elements as which plain bytes travel."""
+    unused: tuple[str, ...] = ()
+    """Those of `FUNCTIONS` that it lacks, or that do not work."""
+
+    def id_type(self) -> Any:
+        """A struct, because the id is passed by value; of bytes, because it holds NULs."""
+        fields = [("internal", c_ubyte * self.id_bytes)]
+        return type("UniqueId", (ctypes.Structure,), {"_fields_": fields})
+
+
+class CclTransport(NativeTransport):
+    dialect: ClassVar[Dialect]
+
+    def __init__(self, team: Team) -> None:
+        super().__init__(team)
+        self.comm = c_void_p()
+        self.library = self.load()
+        self._functions = [
+            0 if name in self.dialect.unused else address_of_function(self.function(name))
+            for name in FUNCTIONS
+        ]
+        folder = Path(inspect.getfile(type(self))).parent
+        self._calls = ctypes.CDLL(str(folder / "libcalls.so"))
+        self._is_connected = False
+        self.is_abandoned = threading.Event()
+        """Set when the job has given up on a `join` that may still be running."""
+
+    @abstractmethod
+    def load(self) -> ctypes.CDLL:
+        """Checks that this team can use the library, and loads it."""
+
+    def join(self, unique_id: Any) -> None:
+        """Sets `comm`. It runs on a thread of its own, and may block until all ranks have come."""
+        ranks = c_size_t(self.team.size)  # oneCCL's is a size_t, and an int reads the same
+        self.call("CommInitRank", byref(self.comm), ranks, unique_id, self.team.rank)
+
+    def runtime(self) -> list[int]:
+        """The words of the `Runtime` struct in this vendor's native code."""
+        return []
+
+    def leave(self) -> None:
+        self.call("CommDestroy", self.comm)
+
+    def function(self, name: str) -> Any:
+        return self.library[self.dialect.prefix + name]
+
+    def call(self, name: str, *arguments: object) -> None:
+        self.check(name, self.function(name)(*arguments))
+
+    def check(self, name: str, result: int) -> None:
+        if result == 0:
+            return
+        reason = f"{self._text('GetErrorString', result)} ({result})"
+        if "GetLastError" not in self.dialect.unused:
+            reason += f". {self._text('GetLastError', None)}"
+        raise ConfigurationError(f"{self.dialect.prefix}{name} failed: {reason.rstrip('. ')}.")
+
+    def connect(self) -> None:
+        id_type = self.dialect.id_type()
+
+        def make_id() -> bytes:
+            unique_id = id_type()
+            if self.team.rank == 0:
+                self.call("GetUniqueId", byref(unique_id))
+            return bytes(unique_id) if self.team.rank == 0 else b""
+
+        self._join_together(id_type.from_buffer_copy(self.team.together(make_id)[0]))
+        self.team.together(self._open_calls)
+
+    def supports(self, operation: str, dtype: str, op: str | None) -> bool:
+        if op is not None:
+            is_integer_mean = op == "mean" and "int" in dtype  # the libraries' would overflow
+            return dtype in self.dialect.dtypes and op in self.dialect.ops and not is_integer_mean
+        if operation == "alltoall" and "Send" in self.dialect.unused:
+            return False
+        return self.dialect.move_dtype in _ONE_BYTE or dtype not in _ONE_BYTE
+
+    def close(self) -> None:
+        self.is_abandoned.set()
+        if self._is_connected:
+            self._is_connected = False
+            self._calls.rankwise_close_calls(byref(self.table))
+            self.leave()
+
+    def _join_together(self, unique_id: Any) -> None:
+        """If one rank fails to join, the others would wait for it inside the library for ever."""
+        joined: Future[None] = Future()
+
+        def join() -> None:
+            try:
+                self.join(unique_id)
+                joined.set_result(None)
+            except Exception as error:
+                joined.set_exception(error)
+
+        threading.Thread(target=join, name=f"rankwise-{self.name}", daemon=True).start()
+        start, timeout = monotonic(), self.team.settings.timeout
+
+        def has_joined() -> bool:
+            if wait([joined], timeout=0.2).done:
+                joined.result()
+                return True
+            if 0 < timeout < monotonic() - start:
+                raise ConfigurationError(
+                    f"The ranks did not reach each other within RANKWISE_TIMEOUT={timeout:g} s. "
+                    "Check the network interface that the library uses."
+                )
+            return False
+
+        while not all(self.team.together(has_joined)):
+            pass
+
+    def _open_calls(self) -> None:
+        dialect = self.dialect
+        library = _CclLibrary(self.comm, self.team.rank, self.team.size, self.team.settings.timeout)
+        for name, number in dialect.dtypes.items():
+            library.dtypes[DTYPES[name]] = number
+        for name, number in dialect.ops.items():
+            library.ops[REDUCE_OPS.index(name)] = number
+        library.move_dtype = DTYPES[dialect.move_dtype]
+        library.functions[:] = self._functions
+        words = self.runtime()
+        runtime = (c_size_t * (len(words) + 1))(*words)
+        self.table = Table()
+        call_native(self._calls.rankwise_open_calls, byref(library), runtime, byref(self.table))
+        self._is_connected = True
+
+    def _text(self, name: str, argument: object) -> str:
+        function = self.function(name)
+        function.restype = c_char_p
+        return str((function(argument) or b"").decode(errors="replace")).strip()
+
+    def own_device(self, kind: str) -> Any:
+        """This rank's device, for a library that needs one of `kind` to itself."""
+        device = self.team.own.device
+        if device is None or device.kind != kind:
+            raise ConfigurationError(
+                f"It needs the {kind} backend, and this job runs on {device and device.kind}."
+            )
+        for ranks in self.team.ranks_sharing_devices():
+            raise ConfigurationError(f"It needs a device per rank, and ranks {ranks} share one.")
+        return device

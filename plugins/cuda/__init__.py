@@ -1,0 +1,5 @@
+"""NVIDIA GPUs, with NCCL."""
+
+from .backend import CudaBackend
+
+__all__ = ["CudaBackend"]

@@ -1,0 +1,5 @@
+"""Intel Gaudi cards, with HCCL."""
+
+from .backend import GaudiBackend
+
+__all__ = ["GaudiBackend"]

@@ -1,0 +1,62 @@
+"""HCCL, on tensors that stay on the card."""
+
+import ctypes
+from ctypes import byref, c_void_p
+from pathlib import Path
+from typing import Any
+
+from collectives.transport import address_of_function
+from devices.tensorflow_devices import import_tensorflow
+
+from ..ccl import CclTransport, Dialect
+
+_DEVICE = 0  # a process has one card
+
+# In the order of `HcclCalls::Runtime`.
+_BRIDGE_FUNCTIONS = (
+    "xSetDevice",
+    "xPrepareStream",
+    "xLockDeviceAddress",
+    "xUnlockDeviceAddress",
+    "xSubmitEvents",
+)
+
+
+class HcclTransport(CclTransport):
+    name = "hccl"
+    on_device = True
+    dialect = Dialect(
+        prefix="hccl",
+        id_bytes=1032,
+        # Later releases take more dtypes. The last one with a TensorFlow bridge is known for these.
+        dtypes={"float32": 7, "bfloat16": 9},
+        ops={"sum": 0, "min": 2, "max": 3},  # NCCL has min and max the other way round
+        move_dtype="bfloat16",
+        unused=("GetLastError",),
+    )
+
+    def load(self) -> ctypes.CDLL:
+        """The bridge's own HCCL, since the stand-alone one would try to acquire the card again."""
+        device = self.own_device("gaudi")
+        from habana_frameworks.tensorflow import sysconfig
+
+        tf = import_tensorflow()
+        with tf.device(device.tf_name):  # makes the bridge acquire the card
+            tf.identity(tf.constant(0.0))
+        return ctypes.CDLL(str(Path(sysconfig.get_lib_dir(), "libsynapse_helpers.so.2.15.0")))
+
+    def join(self, unique_id: Any) -> None:
+        self.call("xOpenDevice", _DEVICE)
+        self.call("xSetDevice", _DEVICE)
+        super().join(unique_id)
+
+    def runtime(self) -> list[int]:
+        self._stream = c_void_p()
+        self.call("xAcquireCollectiveStream", _DEVICE, byref(self._stream))
+        functions = (address_of_function(self.function(name)) for name in _BRIDGE_FUNCTIONS)
+        return [_DEVICE, self._stream.value or 0, *functions]
+
+    def leave(self) -> None:
+        self.call("xReleaseCollectiveStream", self._stream)
+        super().leave()
+        self.call("xCloseDevice", _DEVICE)

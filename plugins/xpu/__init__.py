@@ -1,0 +1,5 @@
+"""Intel GPUs, with oneCCL."""
+
+from .backend import XpuBackend
+
+__all__ = ["XpuBackend"]

@@ -1,0 +1,93 @@
+"""oneCCL, on host memory. TensorFlow stages an XPU's tensors through it."""
+
+import ctypes
+import os
+import site
+import sys
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from devices import ConfigurationError
+
+from ..ccl import CclTransport, Dialect
+
+# The wheels' libraries have no search path of their own, so each is loaded before its users.
+_DEPENDENCIES = (
+    "libintlc.so.5",
+    "libimf.so",
+    "libsvml.so",
+    "libirng.so",
+    "libur_loader.so.0",
+    "libsycl.so.8",
+    "libsycl.so.9",
+    "libccl.so.1",
+    "libccl_legacy_cpu.so",
+)
+
+
+@cache
+def load_oneccl() -> ctypes.CDLL:
+    """From its wheel, from `CCL_ROOT`, or from the system's library path."""
+    prefixes = [sys.prefix, site.getuserbase(), *filter(None, [os.environ.get("CCL_ROOT")])]
+    folders = [Path(prefix, "lib") for prefix in prefixes]
+    folder = next((each for each in folders if (each / "libccl.so.2").exists()), None)
+    try:
+        library = ctypes.CDLL(str(folder / "libccl.so.2" if folder else "libccl.so.2"))
+    except OSError as error:
+        raise ConfigurationError(
+            f"{error}. Install Rankwise's `oneccl` extra, or source oneAPI's setvars.sh for "
+            "oneCCL 2021.17 or newer."
+        ) from None
+    for name in _DEPENDENCIES if folder else ():
+        with suppress(OSError):  # each release needs only some, and says so if it misses one
+            ctypes.CDLL(f"{folder}/{name}")
+    return library
+
+
+class OnecclTransport(CclTransport):
+    name = "oneccl"
+    dialect = Dialect(
+        prefix="oneccl",
+        id_bytes=4096,
+        dtypes={
+            "int8": 0,
+            "uint8": 1,
+            "int32": 2,
+            "int64": 4,
+            "float16": 6,
+            "float32": 7,
+            "float64": 8,
+            "bfloat16": 9,
+        },
+        ops={"sum": 0, "product": 1, "max": 2, "min": 3},
+        # Send and Recv crash on host memory.
+        unused=("Send", "Recv", "GroupStart", "GroupEnd", "CommGetAsyncError"),
+    )
+
+    def load(self) -> ctypes.CDLL:
+        if self.team.comm is not None:
+            self._check_mpi()
+        defaults = {
+            "CCL_PLUGIN": "ONECCL_LEGACY_CPU",  # the one for host memory
+            "CCL_LOG_LEVEL": "error",
+            # Its worker thread spins on a core that training needs, and slows small calls 100-fold.
+            "CCL_WORKER_OFFLOAD": "0",
+            "CCL_PROCESS_LAUNCHER": "none",
+            "CCL_LOCAL_RANK": str(self.team.on_own_node().index(self.team.own)),
+            "CCL_LOCAL_SIZE": str(len(self.team.on_own_node())),
+        }
+        if len({(member.machine, member.host) for member in self.team.members}) == 1:
+            defaults["CCL_KVS_IFACE"] = "lo"  # it crashes on a machine with no other interface
+        for name, value in defaults.items():
+            os.environ.setdefault(name, value)
+        return load_oneccl()
+
+    def _check_mpi(self) -> None:
+        from mpi4py import MPI
+
+        if MPI.get_vendor()[0] == "Open MPI" and os.environ.get("CCL_ATL_TRANSPORT") != "ofi":
+            raise ConfigurationError(
+                "It runs over Intel MPI or MPICH, and this job uses Open MPI. Change MPI, or set "
+                "CCL_ATL_TRANSPORT=ofi and provide libfabric."
+            )

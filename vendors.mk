@@ -1,0 +1,1 @@
+# Tests against the vendors' real libraries. The Makefile includes this.
