@@ -1,0 +1,1 @@
+"""A simulated accelerator, and stand-ins for the vendors' libraries. See README.md."""

@@ -1,0 +1,152 @@
+"""What must hold on a simulated accelerator, beyond the contract."""
+
+import os
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from simulator import rig
+
+import collectives
+import devices
+from collectives import allreduce
+from collectives.training import check_replicas, distribute, shard
+
+WORLD = devices.current()
+VENDOR = os.environ["SIM_VENDOR"]
+HAS_STREAM = "hidden_stream" not in os.environ.get("LD_PRELOAD", "")
+
+stays_on_device = pytest.mark.skipif(VENDOR == "xpu", reason="XPU tensors are staged")
+
+
+def computed(value):
+    """A tensor that the device has been told to compute, and has not computed yet."""
+    return tf.constant(np.full([64, 64], value / 2, np.float32)) * 2.0
+
+
+def test_only_the_own_device_is_open_and_memory_grows(rank, size):
+    assert WORLD.backend == VENDOR
+    assert computed(1).device.endswith(WORLD.device.tf_name)
+    assert rig.opened() == [str(3 - rank if VENDOR == "gaudi" else rank)]
+    if VENDOR != "gaudi":
+        assert rig.count("allocated_bytes") < 256 << 20
+    assert len(set(collectives.allgather_object(WORLD.device.identity))) == size
+
+
+def test_routes():
+    float_route, integer_route = collectives.route("float32"), collectives.route("int32")
+    assert WORLD.transport in float_route
+    if VENDOR == "xpu":
+        assert "staged through host memory" in float_route
+        return
+    assert WORLD.transport == {"cuda": "nccl", "gaudi": "hccl"}[VENDOR]
+    assert float_route.endswith("stays on the device")
+    assert "as a float32 sum" in collectives.route("bfloat16")
+    assert "mpi (shared" in integer_route
+    assert integer_route.endswith("staged through host memory, because TensorFlow keeps it there")
+    assert collectives.route("int64", "mean").endswith(f"{WORLD.transport} cannot do it")
+    assert ("mpi" in collectives.route("float32", "product")) == (VENDOR == "gaudi")
+
+
+@stays_on_device
+@pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "graph"])
+def test_a_bucket_is_one_launch_and_never_visits_the_host(wrap, rank, size):
+    reduce = wrap(lambda xs: allreduce([*xs, xs[0]], "mean", prescale=2.0))
+    reduce([computed(0)] * 3)
+    names = ("launches", "reduced_bytes", "bytes_to_host", "live_events", "live_locks")
+    before = list(map(rig.count, names))
+    results = reduce([computed(rank + i) for i in range(3)])
+    growth = [rig.count(name) - count for name, count in zip(names, before, strict=True)]
+    assert growth == [1, 4 * 64 * 64 * 4, 0, 0, 0]
+    for result, i in zip(results, [0, 1, 2, 0], strict=True):
+        assert result.backing_device.endswith(WORLD.device.tf_name)
+        np.testing.assert_allclose(result, size - 1 + 2 * i)
+
+
+@pytest.mark.skipif(VENDOR != "cuda", reason="CUDA has two ways to order")
+def test_events_order_where_the_stream_is_known():
+    before = rig.count("event_waits"), rig.count("device_synchronizations")
+    allreduce(computed(1))
+    after = rig.count("event_waits"), rig.count("device_synchronizations")
+    assert np.subtract(after, before).tolist() == ([1, 0] if HAS_STREAM else [0, 1])
+
+
+@stays_on_device
+def test_computation_goes_on_while_a_transfer_is_in_flight(size):
+    @tf.function
+    def step(x, small):
+        total = allreduce(x, "sum")
+        [start] = [op for op in total.graph.get_operations() if op.type == "RankwiseCollective"]
+        with tf.control_dependencies([start]):
+            return total, tf.matmul(small, small)
+
+    # The transfer cannot end until the product has been computed.
+    rig.set_value("hold_until_matmuls", rig.count("matmuls") + 1)
+    total, _ = step(computed(1), tf.eye(2))
+    np.testing.assert_array_equal(total, size)
+
+
+def test_a_tensor_on_another_device(rank, size):
+    with tf.device("/device:CPU:0" if rank else WORLD.device.tf_name):
+        result = allreduce(computed(rank), "sum")
+    np.testing.assert_array_equal(result, sum(range(size)))
+
+
+@stays_on_device
+def test_the_rig_shows_a_missing_stream_wait(size):
+    rig.set_value("skip_waits", 1)
+    results = [allreduce(computed(1000 + trial), "sum").numpy()[0, 0] for trial in range(5)]
+    rig.set_value("skip_waits", 0)
+    assert results != [size * (1000 + trial) for trial in range(5)]
+
+
+@stays_on_device
+def test_the_rig_shows_min_and_max_swapped(monkeypatch, rank, size):
+    from devices.lifecycle import active_session
+
+    ops = active_session().transports.vendor.dialect.ops
+    swapped = {"min": ops["max"], "max": ops["min"]}
+    for name, number in swapped.items():
+        monkeypatch.setitem(ops, name, number)
+    destroyed = rig.count("communicators_destroyed")
+    group = collectives.new_group(range(size))
+    assert allreduce(float(rank), "max", group=group) == 0
+    group.close()
+    assert rig.count("communicators_destroyed") == destroyed + 1
+
+
+def test_fit_with_weights_and_gradients_on_the_device(rank, size):
+    inputs, outputs, steps = 1024, 16, 3
+    rng = np.random.default_rng(0)
+    x, y = (rng.normal(size=(2 * size * steps, n)).astype("float32") for n in (inputs, outputs))
+
+    def build(seed):
+        tf.keras.utils.set_random_seed(seed)
+        model = tf.keras.Sequential([tf.keras.Input([inputs]), tf.keras.layers.Dense(outputs)])
+        model.compile(tf.keras.optimizers.SGD(0.01), "mse", jit_compile=False)
+        return model
+
+    reference = build(0)
+    reference.fit(x, y, batch_size=2 * size, shuffle=False, verbose=0)
+
+    counts = []
+    names = ("reduced_bytes", "bytes_to_host")
+
+    def note(batch, logs):
+        counts.append(list(map(rig.count, names)))
+
+    model = distribute(build(rank))
+    watcher = tf.keras.callbacks.LambdaCallback(on_train_batch_end=note)
+    model.fit(*shard((x, y)), batch_size=2, shuffle=False, verbose=0, callbacks=[watcher])
+
+    assert WORLD.device.tf_name in model.weights[0].handle.device
+    check_replicas(model.weights)
+    for actual, expected in zip(model.get_weights(), reference.get_weights(), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-6)
+    gradient_bytes = (inputs + 1) * outputs * 4
+    for reduced, to_host in np.diff(counts, axis=0):
+        if VENDOR == "xpu":
+            assert to_host >= gradient_bytes
+        else:
+            assert reduced == gradient_bytes + 2 * 2 * 4  # and the kinds of the two gradients
+            assert to_host < gradient_bytes / 16, "only the loss may be computed on the host"
