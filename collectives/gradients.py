@@ -1,13 +1,14 @@
 """The true adjoints of the collectives, for an objective that is the sum of all ranks' losses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 import tensorflow as tf
 
+from . import xla
 from .launch import FINISH_OP, OP, gradient_of
-from .plans import RecordedPlan, decode
+from .plans import Plan, RecordedPlan, decode
 
 Gradients = list[tf.Tensor | None]
 
@@ -21,41 +22,62 @@ def register() -> None:
 
 
 def _gradient(op: Any, *upstream: Any) -> Gradients:
-    plan = decode(op.inputs[0])
-    inputs = list(op.inputs)[_FIRST_VALUE:]
-    # Every rank must send the same tensors back, whichever of the results it went on to use.
-    indices = [i for i, x in enumerate(inputs) if x.dtype.is_floating or x.dtype.is_complex]
-    dense = [
-        tf.zeros_like(op.outputs[i]) if upstream[i] is None else tf.convert_to_tensor(upstream[i])
-        for i in indices
-    ]
+    plan = decode(tf.get_static_value(op.inputs[0]))
+    adjoint = _Adjoint(plan, f"gradient of {plan.title}", received_splits=op.outputs[-2])
     previous = gradient_of.set(op.outputs[-1])
     try:
-        adjoints = _Adjoint(plan, op).of([inputs[i] for i in indices], dense)
+        return [None] * _FIRST_VALUE + adjoint.of(op.inputs[_FIRST_VALUE:], op.outputs, upstream)
     finally:
         gradient_of.reset(previous)
-    gradients: Gradients = [None] * len(op.inputs)
-    for index, adjoint in zip(indices, adjoints, strict=True):
-        gradients[_FIRST_VALUE + index] = adjoint
-    return gradients
+
+
+def of_compiled_call(
+    plan: Plan, inputs: Sequence[tf.Tensor], turn: int
+) -> Callable[..., Gradients]:
+    """Compiled calls have no number at run time, so `turn` tells their gradients apart."""
+
+    def gradient(*upstream: Any) -> Gradients:
+        recorded = decode(plan.encoded)
+        adjoint = _Adjoint(recorded, f"gradient of {recorded.title} at turn {turn}")
+        previous = xla.in_gradient.set(True)
+        try:
+            return adjoint.of(inputs, inputs, upstream)
+        finally:
+            xla.in_gradient.reset(previous)
+
+    return gradient
 
 
 class _Adjoint:
-    def __init__(self, plan: RecordedPlan, op: Any) -> None:
+    def __init__(self, plan: RecordedPlan, name: str, received_splits: Any = None) -> None:
         # Imported late, because the operations register this module.
         from . import movement, reductions
 
         self._movement, self._reductions = movement, reductions
-        self._plan, self._op = plan, op
-        self._where: dict[str, Any] = {"group": plan.group, "name": f"gradient of {plan.title}"}
+        self._plan, self._received_splits = plan, received_splits
+        self._where: dict[str, Any] = {"group": plan.group, "name": name}
 
-    def of(self, inputs: list[tf.Tensor], upstream: list[tf.Tensor]) -> list[tf.Tensor]:
+    def of(
+        self, inputs: Sequence[tf.Tensor], results: Sequence[tf.Tensor], upstream: Sequence[Any]
+    ) -> Gradients:
+        # Every rank must send the same tensors back, whichever of the results it went on to use.
+        dense = {
+            i: tf.zeros_like(results[i])
+            if upstream[i] is None
+            else tf.convert_to_tensor(upstream[i])
+            for i, x in enumerate(inputs)
+            if x.dtype.is_floating or x.dtype.is_complex
+        }
         plan = self._plan
+        if plan.operation in ("allreduce", "broadcast"):
+            dense = {i: tf.ensure_shape(each, inputs[i].shape) for i, each in dense.items()}
         if plan.operation == "allreduce" and plan.op in ("sum", "mean"):
             scales = {"prescale": plan.postscale, "postscale": plan.prescale}
-            return list(self._allreduce(upstream, plan.op, compression=plan.compression, **scales))
-        adjoint = getattr(self, f"_of_{plan.operation}")
-        return [adjoint(x, gradient) for x, gradient in zip(inputs, upstream, strict=True)]
+            adjoints = self._allreduce(dense, plan.op, compression=plan.compression, **scales)
+        else:
+            adjoint = getattr(self, f"_of_{plan.operation}")
+            adjoints = {i: adjoint(inputs[i], each) for i, each in dense.items()}
+        return [adjoints.get(i) for i in range(len(inputs))]
 
     def _allreduce(self, values: Any, op: str, **options: Any) -> Any:
         return self._reductions.allreduce(values, op, **options, **self._where)
@@ -81,7 +103,7 @@ class _Adjoint:
         return tf.where(self._plan.group.rank == self._plan.root, total, tf.zeros_like(total))
 
     def _of_alltoall(self, x: tf.Tensor, upstream: tf.Tensor) -> tf.Tensor:
-        returned, _ = self._movement.alltoall(upstream, self._op.outputs[-2], **self._where)
+        returned, _ = self._movement.alltoall(upstream, self._received_splits, **self._where)
         return tf.reshape(returned, tf.shape(x, tf.int64))
 
     def _slope(self, x: tf.Tensor) -> tf.Tensor | float:

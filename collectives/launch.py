@@ -11,10 +11,9 @@ from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import core
 from tensorflow.python.eager.context import context as _context
 from tensorflow.python.framework import op_def_library
-from tensorflow.python.ops import control_flow_util
 
 from . import core as native
-from . import order
+from . import order, xla
 from .groups import Group, Link, link_of, settle
 from .plans import Plan
 from .transport import call_native
@@ -65,6 +64,8 @@ def _launch(plan: Plan, values: Sequence[tf.Tensor], splits: tf.Tensor | None) -
     is_eager = _context().executing_eagerly()
     if is_eager and splits is None and forward is None and pywrap_tfe.TFE_Py_TapeSetIsEmpty():
         return _execute(PLAIN_OP, plan.eager_tensor, values) or []
+    if xla.is_compiling():
+        return _compile(plan, values)
 
     numbers = [_on_host(np.int64(0)) if each is None else each for each in (splits, forward)]
     if is_eager:
@@ -94,7 +95,7 @@ def _add_to_graph(
     plan: Plan, values: Sequence[tf.Tensor], splits: tf.Tensor, forward: tf.Tensor
 ) -> list[tf.Tensor]:
     with plan.link:
-        _check_graph(tf.compat.v1.get_default_graph(), plan.signature.title)
+        _check_not_session(plan.signature.title)
     keeps_rows = plan.operation in ("allreduce", "broadcast")
     shapes = [x.shape if keeps_rows else tf.TensorShape([None]) + x.shape[1:] for x in values]
     with order.next_turn() as turn:
@@ -122,13 +123,25 @@ def _add_op(
     return op
 
 
-def _check_graph(graph: tf.Graph, title: str) -> None:
+def _compile(plan: Plan, values: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    from .gradients import of_compiled_call  # which imports this module
+
+    with plan.link:
+        _check_not_session(plan.signature.title)
+        xla.check(plan, values)
+    if not values:
+        return xla.custom_call(plan, values)
+
+    def forward(*inputs: tf.Tensor) -> Any:
+        results = xla.custom_call(plan, inputs)
+        return results, of_compiled_call(plan, inputs, order.turns_so_far())
+
+    return list(tf.custom_gradient(forward)(*values))
+
+
+def _check_not_session(title: str) -> None:
     if not tf.compat.v1.executing_eagerly_outside_functions():
         raise RuntimeError(
             f"{title} was called in a TensorFlow 1 graph, whose ops run in no fixed order. "
             "Leave eager execution on, and use tf.function."
-        )
-    if control_flow_util.GraphOrParentsInXlaContext(graph):
-        raise RuntimeError(
-            f"{title} cannot run inside jit_compile=True. Call it outside the compiled function."
         )

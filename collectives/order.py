@@ -48,6 +48,11 @@ def next_turn() -> Iterator[list[tf.Operation]]:
         tf.raw_ops.AssignVariableOp(resource=handle, value=value)
 
 
+def turns_so_far() -> int:
+    """Counts up through the graph that is being traced."""
+    return getattr(tf.compat.v1.get_default_graph(), "_rankwise_turns", 0)
+
+
 def _chaining(create_op: Any) -> Any:
     @wraps(create_op)
     def create_and_chain(graph: Any, op_type: str, *args: Any, **kwargs: Any) -> Any:
@@ -82,6 +87,7 @@ def _capturing_from_forward_graph(capture: Any) -> Any:
 def _append_to_chain(graph: Any, op: tf.Operation) -> None:
     previous = getattr(graph, "_rankwise_last_turn", None)
     graph._rankwise_last_turn = op
+    graph._rankwise_turns = getattr(graph, "_rankwise_turns", 0) + 1
     if previous is not None:
         op._add_control_input(previous)
     if getattr(graph, "experimental_acd_manager", None) is None:

@@ -108,8 +108,8 @@ class RecordedPlan(NamedTuple):
     root: int
 
 
-def decode(tensor: tf.Tensor) -> RecordedPlan:
-    encoded = tf.get_static_value(tensor).tobytes()
+def decode(array: "np.typing.NDArray[np.uint8]") -> RecordedPlan:
+    encoded = array.tobytes()
     channel, _, prescale, postscale, _, operation, op, compression, root, _, title_bytes, *_ = (
         _HEADER.unpack_from(encoded)
     )

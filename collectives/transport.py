@@ -88,6 +88,8 @@ class Transport(ABC):
     name: ClassVar[str]
     on_device: ClassVar[bool] = False
     """Whether addresses are in the memory of `team.own.device`, and not the host's."""
+    xla_platform: ClassVar[str | None] = None
+    """XLA's name for that device, if compiled code may call the transport with its stream."""
 
     def __init__(self, team: Team) -> None:
         self.team = team

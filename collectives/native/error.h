@@ -21,6 +21,11 @@ struct Error : std::runtime_error {
   Code code;
 };
 
+inline Code code_of(const std::exception& failure) {
+  const auto* error = dynamic_cast<const Error*>(&failure);
+  return error ? error->code : Code::kInternal;
+}
+
 // An error that every rank raises at the same point, so that the group stays usable.
 struct SharedError : Error {
   using Error::Error;

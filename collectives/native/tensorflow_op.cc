@@ -28,8 +28,7 @@ void report_failure(tf::Context* context, Body body) {
   try {
     body(status);
   } catch (const std::exception& failure) {
-    const auto* error = dynamic_cast<const Error*>(&failure);
-    api().SetStatus(status, error ? error->code : Code::kInternal, failure.what());
+    api().SetStatus(status, code_of(failure), failure.what());
     api().OpKernelContext_Failure(context, status);
   }
 }

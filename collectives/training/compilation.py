@@ -2,15 +2,36 @@
 
 from typing import Any
 
+import tensorflow as tf
+
 from devices.log import logger
 
-from ..groups import link_of
+from .. import xla
+from ..launch import ready_link
+from ..routing import reduction_route
 from .options import Options
 
 
 def should_compile(model: Any, options: Options) -> bool:
-    if model.jit_compile and not model.run_eagerly:
-        model.jit_compile = False
-        if link_of(options.group).rank == 0:
-            logger.warning("jit_compile is turned off, because collectives cannot run under XLA.")
-    return False
+    """As the model says, unless its gradients could not be exchanged from compiled code."""
+    if not model.jit_compile or model.run_eagerly:
+        return False
+    link = ready_link(options.group)
+    # The comparison of gradient kinds is a float32 max.
+    reductions = {("float32", "max", None)} | {
+        (tf.as_dtype(variable.dtype).name, options.op, options.compression)
+        for variable in (model.trainable_variables if model.built else ())
+    }
+    for reduction in sorted(reductions, key=str):
+        route = reduction_route(link.vendor, "allreduce", *reduction)
+        if reason := xla.obstacle(link, route.uses_vendor):
+            model.jit_compile = False
+            if link.rank == 0:
+                logger.warning(
+                    "XLA compilation is turned off for %r, because the exchange of gradients "
+                    "cannot be compiled: %s. To go without this notice, pass jit_compile=False.",
+                    model.name,
+                    reason,
+                )
+            return False
+    return True

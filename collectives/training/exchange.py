@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from ..reductions import allreduce
+from ..xla import is_compiling
 from .buckets import buckets_of
 from .options import Options
 
@@ -30,7 +31,9 @@ def as_kind(gradient: Any, variable: Any, kind: Kind) -> Any:
     if kind is Kind.NONE:
         return None
     if kind is Kind.DENSE and gradient is not None:
-        return tf.convert_to_tensor(gradient)
+        dense = tf.convert_to_tensor(gradient)
+        dense.set_shape(variable.shape)  # tracing may have lost what XLA needs to know
+        return dense
     static = tf.TensorShape(variable.shape)
     shape = (
         tf.constant(static, tf.int64) if static.is_fully_defined() else tf.shape(variable, tf.int64)
@@ -61,7 +64,7 @@ class Exchange:
         self._gradients, self._variables, self._options = gradients, variables, options
         self._buckets = buckets_of(variables, options.group)
         self._kinds = [kind_of(gradient) for gradient in gradients]
-        if options.sparse_as_dense:
+        if options.sparse_as_dense or is_compiling():  # XLA has no tensors of varying size
             self._kinds = [Kind.DENSE if kind else kind for kind in self._kinds]
         own = tf.constant([self._kinds, [-kind for kind in self._kinds]], tf.float32)
         self._extremes = allreduce(own, "max", group=options.group, name="kinds of gradients")

@@ -55,6 +55,7 @@ def load_nccl() -> ctypes.CDLL:
 class NcclTransport(CclTransport):
     name = "nccl"
     on_device = True
+    xla_platform = "CUDA"
     dialect = Dialect(
         prefix="nccl",
         id_bytes=128,

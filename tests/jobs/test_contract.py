@@ -1,7 +1,9 @@
 """Runs the contract suite against each way of carrying it."""
 
+import shutil
+
 import pytest
-from support.jobs import run_script, run_suite, several_nodes, with_entry_points
+from support.jobs import REPOSITORY, run_python, run_script, run_suite, several_nodes
 
 
 def test_one_rank_needs_no_mpi_library():
@@ -19,12 +21,17 @@ def test_between_nodes():
     assert "3 ranks on 2 nodes, collectives: mpi (MPICH" in output
 
 
-def test_a_transport_written_in_python(tmp_path):
-    env = with_entry_points(
-        tmp_path, "[rankwise.transports]\npython = support.python_transport:PythonTransport"
-    )
-    output = run_suite(3, "contract", env={**env, "RANKWISE_TRANSPORT": "python"}).succeeded()
-    assert "collectives: python" in output
+def test_the_example_plugin_with_its_transport_written_in_python(tmp_path):
+    source = shutil.copytree(REPOSITORY / "examples" / "plugin", tmp_path / "source")
+    build = "from setuptools.build_meta import build_wheel; build_wheel('.')"
+    run_python(None, "-c", build, cwd=source).succeeded()
+    [wheel] = source.glob("*.whl")
+    shutil.unpack_archive(wheel, tmp_path / "site", "zip")
+
+    env = {"PYTHONPATH": str(tmp_path / "site"), "RANKWISE_BACKEND": "core"}
+    output = run_suite(2, "contract", env=env | {"RANKWISE_SHARE_DEVICES": "1"}).succeeded()
+    assert "collectives: pickle" in output
+    assert "core:" in output
 
 
 def test_eight_ranks():

@@ -155,6 +155,7 @@ void add(const char* op, void (*compute)(void*, Context*), std::map<const char*,
 
 void TF_InitKernel() {
   add("AddV2", binary<'+'>, {{"T", TF_FLOAT}});
+  add("AddV2", binary<'+'>, {{"T", TF_INT64}});
   add("BiasAdd", binary<'+'>, {{"T", TF_FLOAT}});
   add("Sub", binary<'-'>, {{"T", TF_FLOAT}});
   add("Mul", binary<'*'>, {{"T", TF_FLOAT}});

@@ -1,7 +1,11 @@
 """Inputs for every rank from one seed, and what NumPy says should become of them."""
 
-import ml_dtypes
 import numpy as np
+
+try:
+    import ml_dtypes
+except ImportError:  # it comes with TensorFlow, which the check of NCCL on CuPy does without
+    ml_dtypes = np
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 INTEGERS = ("int8", "uint8", "int32", "int64")

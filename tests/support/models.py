@@ -1,0 +1,69 @@
+"""Small models, and the standard that training is held to."""
+
+import numpy as np
+import tensorflow as tf
+
+import devices
+from collectives import allgather_object
+
+keras = tf.keras
+layers = keras.layers
+IS_KERAS_3 = hasattr(keras, "ops")
+
+
+def samples(count, seed=0):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(count, 4)).astype("float32")
+    return x, (x.sum(1, keepdims=True) + rng.normal(size=(count, 1)) > 0).astype("float32")
+
+
+def network(seed, *middle, model_class=keras.Model, regularizer=None, dtype=None):
+    keras.utils.set_random_seed(seed)
+    hidden = inputs = keras.Input([4])
+    first = layers.Dense(5, "tanh", kernel_regularizer=regularizer, dtype=dtype)
+    for layer in (first, *middle, layers.Dense(1, "sigmoid", dtype="float32")):
+        hidden = layer(hidden)
+    return model_class(inputs, hidden)
+
+
+def compiled(model, optimizer=None, loss="mse", **options):
+    model.compile(
+        optimizer or keras.optimizers.SGD(0.3, 0.5), loss, **{"jit_compile": False, **options}
+    )
+    return model
+
+
+def dataset(batches):
+    """Of batches that may differ in size."""
+    specs = tuple(tf.TensorSpec([None, *part.shape[1:]], part.dtype) for part in batches[0])
+    return tf.data.Dataset.from_generator(lambda: iter(batches), output_signature=specs)
+
+
+def uneven_batches(make=samples):
+    """This rank's batches, and each step's of all ranks combined. Rank 0 runs out first."""
+    sizes = [[4, 3], [4, 4, 4, 2], [4, 1, 5], [4]][: devices.size()]
+    by_rank = [[make(n, 10 * r + i) for i, n in enumerate(row)] for r, row in enumerate(sizes)]
+    steps = ([own[i] for own in by_rank if i < len(own)] for i in range(max(map(len, sizes))))
+    combined = [tuple(map(np.concatenate, zip(*step, strict=True))) for step in steps]
+    return dataset(by_rank[devices.rank()]), dataset(combined)
+
+
+def values(variables):
+    return [np.array(variable.numpy()) for variable in variables]
+
+
+def assert_identical_on_all_ranks(arrays):
+    assert len(set(allgather_object(b"".join(np.asarray(each).tobytes() for each in arrays)))) == 1
+
+
+def assert_trained_as_one(model, reference, tolerance=2e-5):
+    assert_identical_on_all_ranks(model.get_weights())
+    for actual, expected in zip(model.get_weights(), reference.get_weights(), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=tolerance)
+
+
+def assert_same_logs(actual, expected, tolerance=1e-4):
+    assert len(set(allgather_object(repr(actual)))) == 1
+    assert actual.keys() == expected.keys()
+    for key in expected:
+        np.testing.assert_allclose(actual[key], expected[key], rtol=tolerance, err_msg=key)

@@ -1,0 +1,49 @@
+from types import SimpleNamespace
+
+import pytest
+from rankwise_plugins.ccl import CclTransport
+from rankwise_plugins.cuda.nccl import NcclTransport
+from rankwise_plugins.gaudi.hccl import HcclTransport
+
+from collectives.routing import moves_by_vendor, reduction_route
+
+
+def unopened(transport):
+    vendor = SimpleNamespace(dialect=transport.dialect, on_device=transport.on_device)
+    vendor.supports = CclTransport.supports.__get__(vendor)
+    return vendor
+
+
+NCCL, HCCL = unopened(NcclTransport), unopened(HcclTransport)
+
+
+@pytest.mark.parametrize(
+    ("vendor", "dtype", "op", "compression", "expected"),
+    [
+        (NCCL, "float32", "mean", None, ("float32", "mean")),
+        (NCCL, "float16", "sum", None, ("float32", "sum")),
+        (NCCL, "float16", "max", None, ("float16", "max")),
+        (NCCL, "float64", "sum", "bfloat16", ("bfloat16", "sum")),
+        (NCCL, "int64", "sum", "float16", ("int64", "sum")),
+        (NCCL, "int64", "mean", None, None),
+        (NCCL, "int32", "sum", None, None),
+        (HCCL, "float32", "mean", None, ("float32", "sum")),
+        (HCCL, "float32", "mean", "bfloat16", ("bfloat16", "sum")),
+        (HCCL, "float32", "mean", "float16", None),
+        (HCCL, "float32", "product", None, None),
+        (HCCL, "float64", "sum", None, None),
+        (None, "float32", "sum", None, None),
+    ],
+)
+def test_reductions(vendor, dtype, op, compression, expected):
+    route = reduction_route(vendor, "allreduce", dtype, op, compression)
+    assert (route[1:] if route.uses_vendor else None) == expected
+
+
+def test_hccl_moves_only_whole_pairs_of_bytes():
+    moved = [
+        name
+        for name in ("bool", "int8", "int16", "float64")
+        if moves_by_vendor(HCCL, "allgather", name)
+    ]
+    assert moved == ["int16", "float64"]
