@@ -13,7 +13,7 @@ from devices import ConfigurationError
 from ..ccl import CclTransport, Dialect
 
 # The wheels' libraries have no search path of their own, so each is loaded before its users.
-_DEPENDENCIES = (
+_RUNTIME = (
     "libintlc.so.5",
     "libimf.so",
     "libsvml.so",
@@ -21,9 +21,8 @@ _DEPENDENCIES = (
     "libur_loader.so.0",
     "libsycl.so.8",
     "libsycl.so.9",
-    "libccl.so.1",
-    "libccl_legacy_cpu.so",
 )
+_ENGINE = ("libccl.so.1", "libccl_legacy_cpu.so")
 
 
 @cache
@@ -39,10 +38,24 @@ def load_oneccl() -> ctypes.CDLL:
             f"{error}. Install Rankwise's `oneccl` extra, or source oneAPI's setvars.sh for "
             "oneCCL 2021.17 or newer."
         ) from None
-    for name in _DEPENDENCIES if folder else ():
-        with suppress(OSError):  # each release needs only some, and says so if it misses one
-            ctypes.CDLL(f"{folder}/{name}")
+    if folder:
+        _load_engine(folder)
     return library
+
+
+def _load_engine(folder: Path) -> None:
+    for name in _RUNTIME:
+        with suppress(OSError):  # each release needs only some, and the engine names what it lacks
+            ctypes.CDLL(str(folder / name))
+    try:
+        for name in _ENGINE:
+            if (folder / name).exists():
+                ctypes.CDLL(str(folder / name))
+    except OSError as error:
+        raise ConfigurationError(
+            f"{error}. Install the SYCL runtime that this oneCCL was built for. For oneCCL "
+            "2021.17, run `pip install 'intel-sycl-rt==2025.3.*'`."
+        ) from None
 
 
 class OnecclTransport(CclTransport):
@@ -71,8 +84,10 @@ class OnecclTransport(CclTransport):
         defaults = {
             "CCL_PLUGIN": "ONECCL_LEGACY_CPU",  # the one for host memory
             "CCL_LOG_LEVEL": "error",
-            # Its worker thread spins on a core that training needs, and slows small calls 100-fold.
-            "CCL_WORKER_OFFLOAD": "0",
+            # Without its worker thread, two groups that are used at once corrupt each other.
+            "CCL_WORKER_OFFLOAD": "1",
+            # Otherwise the caller spins on the worker's core, which slows small calls 50-fold.
+            "CCL_YIELD": "sched_yield",
             "CCL_PROCESS_LAUNCHER": "none",
             "CCL_LOCAL_RANK": str(self.team.on_own_node().index(self.team.own)),
             "CCL_LOCAL_SIZE": str(len(self.team.on_own_node())),
@@ -83,11 +98,27 @@ class OnecclTransport(CclTransport):
             os.environ.setdefault(name, value)
         return load_oneccl()
 
+    def describe(self) -> str:
+        code = ctypes.c_int()
+        self.call("GetVersion", ctypes.byref(code))
+        return f"oneccl {code.value // 10000}.{code.value // 100 % 100}.{code.value % 100}"
+
+    def supports(self, operation: str, dtype: str, op: str | None) -> bool:
+        drops_nans = op in ("min", "max") and "float" in dtype
+        return not drops_nans and super().supports(operation, dtype, op)
+
     def _check_mpi(self) -> None:
         from mpi4py import MPI
 
-        if MPI.get_vendor()[0] == "Open MPI" and os.environ.get("CCL_ATL_TRANSPORT") != "ofi":
+        if os.environ.get("CCL_ATL_TRANSPORT") == "ofi":
+            return
+        if MPI.get_vendor()[0] == "Open MPI":
             raise ConfigurationError(
                 "It runs over Intel MPI or MPICH, and this job uses Open MPI. Change MPI, or set "
                 "CCL_ATL_TRANSPORT=ofi and provide libfabric."
+            )
+        if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+            raise ConfigurationError(
+                "It calls MPI from a thread of its own, and MPI was not started for that. Leave "
+                "mpi4py.rc.thread_level at its default."
             )
