@@ -16,6 +16,10 @@ from .cards import list_cards
 
 MASK = "ZE_AFFINITY_MASK"
 _EXTENSION = "intel-extension-for-tensorflow"
+_RUNTIME_FIX = (
+    "Put the oneAPI runtime that the extension needs on LD_LIBRARY_PATH: SYCL and oneMKL 2025, "
+    "which pip installs in the environment's lib folder."
+)
 _INTEGRATED_ONLY = Verdict(
     Status.NO_HARDWARE,
     "The only Intel GPU is integrated graphics.",
@@ -75,13 +79,12 @@ class XpuBackend(Backend):
         return {"ITEX_ALLOC_MODE": "2"} if memory_growth else {}
 
     def pin(self, seat: Seat) -> Device | Verdict:
-        listed = physical_devices("XPU")
+        try:
+            listed = physical_devices("XPU")
+        except ConfigurationError as error:  # importing TensorFlow loads the extension
+            raise ConfigurationError(f"{error} {_RUNTIME_FIX}") from error
         if not listed:
-            return Verdict(
-                Status.UNUSABLE,
-                "TensorFlow lists no XPU.",
-                "Put the oneAPI runtime that the extension needs on LD_LIBRARY_PATH.",
-            )
+            return Verdict(Status.UNUSABLE, "TensorFlow lists no XPU.", _RUNTIME_FIX)
         if len(listed) != self._tile_count:
             raise ConfigurationError(
                 f"TensorFlow lists {len(listed)} XPUs and Level Zero {self._tile_count}, so they "

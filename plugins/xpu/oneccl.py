@@ -79,7 +79,7 @@ class OnecclTransport(CclTransport):
     )
 
     def load(self) -> ctypes.CDLL:
-        if self.team.comm is not None:
+        if os.environ.get("CCL_ATL_TRANSPORT") != "ofi":
             self._check_mpi()
         defaults = {
             "CCL_PLUGIN": "ONECCL_LEGACY_CPU",  # the one for host memory
@@ -108,10 +108,9 @@ class OnecclTransport(CclTransport):
         return not drops_nans and super().supports(operation, dtype, op)
 
     def _check_mpi(self) -> None:
+        # oneCCL uses the MPI that is already loaded. A lone process has none until this import.
         from mpi4py import MPI
 
-        if os.environ.get("CCL_ATL_TRANSPORT") == "ofi":
-            return
         if MPI.get_vendor()[0] == "Open MPI":
             raise ConfigurationError(
                 "It runs over Intel MPI or MPICH, and this job uses Open MPI. Change MPI, or set "
