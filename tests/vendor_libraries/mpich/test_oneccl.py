@@ -1,0 +1,108 @@
+"""Real oneCCL beside the mpich wheel, with CPU ranks and with simulated XPUs."""
+
+import sys
+from pathlib import Path
+
+import pytest
+from simulator import rig
+from support.jobs import TESTS, run_script, run_suite
+
+ONECCL = {"RANKWISE_TRANSPORT": "oneccl", "LD_LIBRARY_PATH": ""}
+
+
+def test_contract():
+    suites = "contract", TESTS / "vendor_libraries/suite"
+    output = run_suite(3, *suites, env=ONECCL, deadline=400).succeeded()
+    assert "3 ranks on 1 node, collectives: oneccl 2021.17" in output
+
+
+@pytest.mark.parametrize(("ranks", "suites"), [(2, ["device", "contract"]), (4, ["device"])])
+def test_it_is_the_default_on_a_simulated_xpu(ranks, suites, tmp_path):
+    output = run_suite(ranks, *suites, env=rig.machine(tmp_path, "xpu"), deadline=400).succeeded()
+    assert f"{ranks} ranks on 1 node, collectives: oneccl" in output
+
+
+def test_one_rank_with_no_launcher():
+    script = """
+        import collectives, devices
+
+        assert devices.initialize().transport == "oneccl"
+        assert collectives.allreduce(3.0, "sum") == 3
+    """
+    run_script(None, script, env=ONECCL).succeeded()
+
+
+def test_some_ranks_and_then_all_after_a_shutdown():
+    script = """
+        from mpi4py import MPI
+        import collectives, devices
+
+        everyone = MPI.COMM_WORLD
+        for comm in (everyone.Split(everyone.rank > 0), everyone, everyone):
+            assert devices.initialize(comm=comm).transport == "oneccl"
+            assert collectives.allreduce(1.0, "sum") == comm.size
+            devices.shutdown()
+    """
+    run_script(3, script, env=ONECCL).succeeded()
+
+
+def test_buffers_over_2_gib():
+    script = """
+        import numpy as np
+        from mpi4py import MPI
+        from collectives.transport import Buffer
+        from devices import Team
+        from devices.settings import Settings
+        from rankwise_plugins.xpu.oneccl import OnecclTransport
+
+        transport = OnecclTransport(Team.gather(MPI.COMM_WORLD, Settings()))
+        transport.connect()
+        rank = transport.team.rank
+        PERIOD, HALF = 251, 2**30 // 251 + 2001  # a prime, so that a wrong offset shows
+        row = np.arange(PERIOD, dtype=np.uint8)
+        value = np.tile(row + rank, (2 * HALF, 1))
+        result = np.zeros_like(value)
+        whole = Buffer(value.ctypes.data, result.ctypes.data, value.size, "uint8")
+        halves = [HALF * PERIOD] * 2
+
+        def check(rows, expected):
+            assert (rows.min(0) == expected).all() and (rows.max(0) == expected).all()
+
+        transport.allreduce([whole], "sum", 0)
+        check(result, row + row + 1)
+        transport.broadcast([whole], 1, 0)
+        check(result, row + 1)
+        transport.reducescatter(whole, halves, "product", 0)
+        check(result[:HALF], row * (row + 1))
+        transport.allgather(whole._replace(count=halves[0]), halves, 0)
+        check(result[:HALF], row)
+        check(result[HALF:], row + 1)
+    """
+    run_script(2, script, env=ONECCL).succeeded()
+
+
+def test_a_missing_sycl_runtime_is_named(tmp_path):
+    (tmp_path / "lib").mkdir()
+    for library in Path(sys.prefix, "lib").glob("lib*.so*"):
+        if "sycl" not in library.name:
+            (tmp_path / "lib" / library.name).symlink_to(library)
+    script = f"""
+        import sys
+        from rankwise_plugins.xpu.oneccl import load_oneccl
+
+        sys.prefix = {str(tmp_path)!r}
+        load_oneccl()
+    """
+    output = run_script(None, script, env=ONECCL).failed()
+    assert "ConfigurationError: libsycl.so.8: cannot open" in output
+    assert "intel-sycl-rt" in output
+
+
+def test_mpi_that_allows_one_thread_at_a_time_is_refused():
+    script = """
+        import devices
+
+        devices.initialize()
+    """
+    env = ONECCL | {"MPI4PY_RC_THREAD_LEVEL": "serialized"}
+    assert "It calls MPI from a thread of its own" in run_script(2, script, env=env).failed()
