@@ -9,9 +9,12 @@ INSTALL := $(UV) pip install --quiet --compile-bytecode --constraint constraints
 PACKAGES := collectives devices plugins rankwise
 SOURCES := pyproject.toml setup.py $(shell find $(PACKAGES) -name '*.py' -o -name '*.cc' -o -name '*.h')
 NATIVE = $(shell find $(PACKAGES) tests -name '*.cc' -o -name '*.h')
+BENCH_JOB := MPIEXEC_TIMEOUT=600 .venv-bench/bin/rankwise run -n 2 .venv-bench/bin/python
 WHEEL = $$(echo dist/rankwise-*.whl)
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
+# Every rank of every test would compile the same modules again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-oldest lint format bench clean
 .DELETE_ON_ERROR:
@@ -24,7 +27,7 @@ test: .venv/dev
 
 # The same wheel on the oldest TensorFlow, Keras, NumPy and Python that Rankwise supports.
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/pytest $(PYTEST_ARGS)
+	.venv-oldest/bin/pytest -m "not once" $(PYTEST_ARGS)
 
 lint: .venv/dev
 	.venv/bin/ruff check .
@@ -38,7 +41,8 @@ format: .venv/dev
 
 bench: .venv-bench/installed
 	.venv-bench/bin/python benchmarks/compare.py $(BENCH_ARGS)
-	MPIEXEC_TIMEOUT=600 .venv-bench/bin/rankwise run -n 2 .venv-bench/bin/python benchmarks/memory.py
+	$(BENCH_JOB) benchmarks/memory.py
+	$(BENCH_JOB) benchmarks/buckets.py
 
 clean:
 	rm -rf .venv .venv-* build dist *.egg-info
@@ -61,8 +65,10 @@ dist/built: $(SOURCES) | $(UV)
 	$(INSTALL) --python .venv --no-deps mlxtend
 	touch $@
 
+# tf_keras would bring the CUDA build of TensorFlow, on which the simulated GPU cannot run.
 .venv/dev: .venv/installed
 	$(INSTALL) --python .venv "$(WHEEL)[dev]"
+	$(INSTALL) --python .venv --no-deps tf_keras
 	touch $@
 
 .venv-oldest/installed: dist/built constraints.txt

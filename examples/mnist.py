@@ -9,6 +9,7 @@ from pathlib import Path
 
 import tensorflow as tf
 from digits import load_digits
+from networks import convnet
 
 import devices
 from collectives.training import check_replicas, distribute, shard
@@ -23,18 +24,7 @@ train, test = load_digits(arguments.data)
 
 keras = tf.keras
 keras.utils.set_random_seed(world.rank)
-model = keras.Sequential(
-    [
-        keras.Input((28, 28, 1)),
-        keras.layers.Conv2D(16, 3, activation="relu"),
-        keras.layers.MaxPooling2D(),
-        keras.layers.Conv2D(32, 3, activation="relu"),
-        keras.layers.MaxPooling2D(),
-        keras.layers.Flatten(),
-        keras.layers.Dropout(0.25),
-        keras.layers.Dense(10, activation="softmax"),
-    ]
-)
+model = convnet()
 model.compile(keras.optimizers.Adam(3e-3), "sparse_categorical_crossentropy", metrics=["accuracy"])
 
 distribute(model).fit(*shard(train), batch_size=32, epochs=arguments.epochs)

@@ -53,6 +53,15 @@ def honour_synchronized(keras: Any) -> None:
     chosen: Any = keras_3 if hasattr(keras, "ops") else keras_2
     layer_class._moments = unconverted(wraps(local_moments)(chosen))
 
+    plain_config = layer_class.get_config
+
+    @wraps(plain_config)
+    def get_config(layer: Any) -> Any:
+        """Keras 2 reads the flag from a saved model, but forgets to write it."""
+        return plain_config(layer) | ({"synchronized": True} if layer.synchronized else {})
+
+    layer_class.get_config = get_config
+
 
 def _group_of(layer: Any) -> Group | None:
     scope = current_step.get()

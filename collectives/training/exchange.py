@@ -36,7 +36,9 @@ def as_kind(gradient: Any, variable: Any, kind: Kind) -> Any:
         return dense
     static = tf.TensorShape(variable.shape)
     shape = (
-        tf.constant(static, tf.int64) if static.is_fully_defined() else tf.shape(variable, tf.int64)
+        tf.constant(static.as_list(), tf.int64)
+        if static.is_fully_defined()
+        else tf.shape(variable, tf.int64)
     )
     if kind is Kind.DENSE:
         return tf.zeros(shape, variable.dtype)
@@ -76,7 +78,7 @@ class Exchange:
     def then(self, consume: Callable[[list[Any]], object]) -> None:
         """Passes the reduced gradients on, whatever kinds the other ranks have."""
         if self._is_certain:
-            consume(self.result())
+            consume(self._reduce_all())
             return
         # Buckets ahead of the first doubtful gradient stay outside the branch, free to overlap.
         sure = next(
@@ -95,7 +97,7 @@ class Exchange:
     def result(self) -> list[Any]:
         """The reduced gradients. In a graph, each must be of one kind on all ranks."""
         checks = []
-        if not self._is_certain:
+        if not tf.executing_eagerly() and not is_compiling():  # XLA fails at the first bucket
             advice = (
                 "A gradient is None or sparse on only some ranks, which DistributedGradientTape "
                 "cannot return inside tf.function. Use DistributedOptimizer instead, or pass "
@@ -103,7 +105,10 @@ class Exchange:
             )
             checks.append(tf.Assert(self._ranks_agree(), [advice]))
         with tf.control_dependencies(checks):
-            return _in_order(self._reduce(self._kinds, range(len(self._buckets))))
+            return self._reduce_all()
+
+    def _reduce_all(self) -> list[Any]:
+        return _in_order(self._reduce(self._kinds, range(len(self._buckets))))
 
     def _ranks_agree(self) -> tf.Tensor:
         return tf.reduce_all(tf.equal(self._extremes[0], -self._extremes[1]))

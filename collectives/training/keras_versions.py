@@ -72,7 +72,13 @@ def build(optimizer: Any, variables: Sequence[Any]) -> None:
 
 def learning_rate_variable(optimizer: Any) -> Any | None:
     """None where a schedule computes the rate."""
-    rate = innermost(optimizer).learning_rate
+    inner = innermost(optimizer)
+    # Keras 2 answers with a variable even then, which it overwrites at every step.
+    rate = (
+        inner._learning_rate
+        if hasattr(inner, "_learning_rate")
+        else getattr(inner, "learning_rate", None)
+    )
     return tf_variable(rate) if hasattr(rate, "assign") else None
 
 

@@ -103,11 +103,9 @@ class _Distribution:
         def method(*args: Any, **kwargs: Any) -> Any:
             if not is_alone.get() or name == "compile":
                 return override(original, *args, **kwargs)
-            for cached in ("train_function", "test_function"):
-                if isinstance(
-                    getattr(self._model, cached), partial
-                ):  # ours, which Keras would keep
-                    setattr(self._model, cached, None)
+            cached = name.removeprefix("make_")
+            if cached != name and isinstance(getattr(self._model, cached), partial):
+                setattr(self._model, cached, None)  # or Keras would go on using ours
             return original(*args, **kwargs)
 
         return method
@@ -132,6 +130,8 @@ class _Distribution:
         with self._lockstep.sharing_failures():
             args, kwargs = _by_name(original, args, kwargs)
             self._check_data(is_training, kwargs)
+            if is_training:
+                self._lockstep.follow_rate(learning_rate_variable(self._model.optimizer))
             self._lockstep.meet(Point.START)
             current = Pass(
                 self._model,

@@ -47,7 +47,8 @@ class Step:
     @unconverted
     def _scoped_step(self, batch: Any, weight: tf.Tensor | None) -> Any:
         step = self._model.train_step if self._is_training else self._model.test_step
-        if not tf.executing_eagerly():  # the script's own step gets AutoGraph, as under plain Keras
+        # Keras 2 gives the script's step AutoGraph, and Keras 3 does not.
+        if not is_keras_3(self._model) and not tf.executing_eagerly():
             step = autograph.tf_convert(step, autograph.control_status_ctx())
         scope = StepScope(self._options.group, self._options.op == "mean", weight)
         token = current_step.set(scope)

@@ -5,6 +5,7 @@ import os
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,8 @@ _DESTINATIONS = {
     "BackupAndRestore": "backup_dir",
 }
 _SINGLE_FILE_FORMATS = (".keras", ".h5", ".hdf5")
+
+_holds_lock: ContextVar[bool] = ContextVar("holds_lock", default=False)
 
 
 def keep_one_writer_each(callbacks: list[Any], keras: Any, group: Group | None) -> list[Any]:
@@ -65,11 +68,16 @@ def safe_to_repeat(save: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
+    if _holds_lock.get():  # one way of saving may call another
+        yield
+        return
     folder.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY)
+    previous = _holds_lock.set(True)
     try:
         with suppress(OSError):  # some cluster file systems have no locks
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
     finally:
+        _holds_lock.reset(previous)
         os.close(descriptor)

@@ -13,14 +13,17 @@ def test_one_rank_needs_no_mpi_library():
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_shared_memory(ranks):
-    assert "mpi (shared memory" in run_suite(ranks, "contract", "host").succeeded()
+    suites = ["contract", "host"] + ["order"] * (ranks == 2)
+    assert "mpi (shared memory" in run_suite(ranks, *suites).succeeded()
 
 
+@pytest.mark.once
 def test_between_nodes():
     output = run_suite(3, "contract", "host", env=several_nodes(2)).succeeded()
     assert "3 ranks on 2 nodes, collectives: mpi (MPICH" in output
 
 
+@pytest.mark.once
 def test_the_example_plugin_with_its_transport_written_in_python(tmp_path):
     source = shutil.copytree(REPOSITORY / "examples" / "plugin", tmp_path / "source")
     build = "from setuptools.build_meta import build_wheel; build_wheel('.')"
@@ -34,10 +37,12 @@ def test_the_example_plugin_with_its_transport_written_in_python(tmp_path):
     assert "core:" in output
 
 
+@pytest.mark.once
 def test_eight_ranks():
     run_suite(8, "contract", select="lengths_that_end or same_bits or random_shapes").succeeded()
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("env", [{}, several_nodes(2)], ids=["shared memory", "MPI"])
 def test_tensors_over_2_gib(env):
     script = """

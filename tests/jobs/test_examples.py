@@ -23,12 +23,39 @@ def test_the_demo():
     assert output.count("The replicas are identical on all 2 ranks") == 1
 
 
+@pytest.mark.once
 def test_the_demo_as_one_rank_on_an_npz(tmp_path):
     (x_train, y_train), (x_test, y_test) = load_digits(None)
     path = tmp_path / "mnist.npz"
     np.savez(path, x_train=x_train * 255, y_train=y_train, x_test=x_test * 255, y_test=y_test)
     output = run_python(None, EXAMPLES / "mnist.py", "--data", path, "--epochs", "2").succeeded()
     assert accuracy_in(output) > 90
+
+
+def test_warm_up_checkpoint_and_resume(tmp_path):
+    script = EXAMPLES / "mnist_resume.py", "--checkpoints", tmp_path / "new", "--epochs"
+    assert "after 63 steps" in run_python(2, *script, 1).succeeded()
+    output = run_python(2, *script, 4).succeeded()
+    assert re.findall(r"Epoch (\d)/4", output) == ["2", "3", "4"]
+    assert "after 252 steps" in output
+    assert accuracy_in(output) > 90
+
+    load = "import sys; sys.modules['collectives'] = sys.modules['devices'] = None; import keras; "
+    load += f"print(keras.models.load_model('{tmp_path}/new/epoch-0004.keras').output_shape)"
+    assert "(None, 10)" in run_python(None, "-c", load).succeeded()
+
+
+def test_the_custom_loop():
+    assert accuracy_in(run_python(2, EXAMPLES / "custom_loop.py").succeeded()) > 90
+
+
+@pytest.mark.once
+def test_synthetic_resnet():
+    options = "--batch-size", 2, "--image-size", 32, "--steps", 2
+    output = run_python(2, EXAMPLES / "resnet50_synthetic.py", *options, deadline=600).succeeded()
+    alone, together = map(float, re.findall(r"([\d.]+) images/s", output))
+    [efficiency] = re.findall(r"Scaling efficiency: (\d+)%", output)
+    assert int(efficiency) == pytest.approx(50 * together / alone, rel=0.2)
 
 
 @pytest.fixture

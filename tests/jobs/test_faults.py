@@ -3,6 +3,8 @@
 import pytest
 from support.jobs import run_script, several_nodes
 
+pytestmark = pytest.mark.once
+
 START = """
 import sys, time
 import collectives, devices

@@ -81,14 +81,22 @@ def test_ranks_that_share_a_gpu_go_through_mpi(tmp_path):
     assert output.count("nccl cannot start, so collectives go through") == 1
 
 
-def test_each_rank_gets_a_mig_instance(tmp_path):
+def test_mig_instances_train_through_mpi_and_without_xla(tmp_path):
     script = """
         rig.initialize()
         check_sum("mpi")
         assert rig.opened() == [f"0.{rank}"]
         assert "staged through host memory" in collectives.route("float32")
+
+        from collectives.training import check_replicas, distribute
+        from support.models import compiled, network, samples
+        model = distribute(compiled(network(rank), jit_compile=True))
+        model.fit(*samples(4, rank), validation_data=samples(4), epochs=2, verbose=0)
+        check_replicas(model.weights)
     """
-    assert job(2, rig.machine(tmp_path, "cuda", "A:m"), script).count("not support MIG") == 1
+    output = job(2, rig.machine(tmp_path, "cuda", "A:m"), script)
+    assert output.count("not support MIG") == 1
+    assert output.count("XLA compilation is turned off") == 1
 
 
 FAILING_LIBRARY = """

@@ -4,6 +4,8 @@ import sys
 import pytest
 from support.jobs import RANKWISE, run, run_python, run_script
 
+pytestmark = pytest.mark.once
+
 
 def test_arguments_arrive_untouched():
     arguments = ["a b", "$HOME", "'\"", "-n", "7", ":", "", "--help"]

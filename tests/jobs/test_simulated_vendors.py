@@ -7,21 +7,25 @@ import pytest
 from simulator import rig
 from support.jobs import TESTS, run_python, run_suite
 
-VENDORS = [
-    "cuda",
-    pytest.param("gaudi", marks=rig.needs_tensorflow_2_15),
-]
 
-
-@pytest.mark.parametrize("ranks", [2, 4])
-@pytest.mark.parametrize("vendor", VENDORS)
+@pytest.mark.parametrize(
+    ("vendor", "ranks"),
+    [
+        ("cuda", 2),
+        pytest.param("cuda", 4, marks=pytest.mark.once),
+        *(pytest.param("gaudi", ranks, marks=rig.needs_tensorflow_2_15) for ranks in (2, 4)),
+    ],
+)
 def test_contract_and_fit(vendor, ranks, tmp_path):
     env = rig.machine(tmp_path, vendor, "A:x,A:x,A:x,A:x")
-    output = run_suite(ranks, "device", "contract", env=env).succeeded()
+    suites = ["device", "contract"] + ["order"] * (ranks == 2)
+    select = "not 500_runs and not test_control_flow"  # slow here, and no different
+    output = run_suite(ranks, *suites, select=select, env=env).succeeded()
     assert "rankwise: warning" not in output
     assert ("growth does not apply" in output) == (vendor == "gaudi")
 
 
+@pytest.mark.once
 def test_cuda_when_tensorflow_keeps_its_stream(tmp_path):
     env = rig.machine(tmp_path, "cuda", hide_stream=True)
     run_suite(
@@ -29,6 +33,7 @@ def test_cuda_when_tensorflow_keeps_its_stream(tmp_path):
     ).succeeded()
 
 
+@pytest.mark.once
 def test_the_check_for_real_gpus_works_on_the_simulator(tmp_path):
     script = TESTS / "hardware" / "nccl_rank.py"
     output = run_python(3, script, "driver", env=rig.machine(tmp_path, "cuda")).succeeded()

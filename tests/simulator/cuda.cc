@@ -84,6 +84,9 @@ SIM_EXPORT int cuMemAlloc_v2(void** address, size_t bytes) {
 SIM_EXPORT int cuMemcpyHtoD_v2(void* to, const char* from, size_t bytes) {
   return in_context([&] { std::copy_n(from, bytes, reach(to)); });
 }
+SIM_EXPORT int cuMemcpyHtoDAsync_v2(void* to, const char* from, size_t bytes, Stream* stream) {
+  return in_context([&] { stream->add([=] { std::copy_n(from, bytes, reach(to)); }); });
+}
 SIM_EXPORT int cuMemcpyDtoH_v2(char* to, const void* from, size_t bytes) {
   return in_context([&] { std::copy_n(reach(from), bytes, to); });
 }

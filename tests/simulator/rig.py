@@ -107,10 +107,14 @@ def _library():
     return library
 
 
+def peek(name):
+    return _library().sim_get(name.encode())
+
+
 def count(name):
     """A counter, once the device has finished its work."""
     _library().sim_synchronize()
-    return _library().sim_get(name.encode())
+    return peek(name)
 
 
 def set_value(name, number):

@@ -16,7 +16,13 @@ from support.models import (
 )
 
 from collectives import allgather_object, barrier
-from collectives.training import LearningRateWarmup, SyncBatchNormalization, distribute
+from collectives.training import (
+    LearningRateWarmup,
+    SyncBatchNormalization,
+    alone,
+    distribute,
+    shard,
+)
 
 Hooks = keras.callbacks.LambdaCallback
 
@@ -86,8 +92,25 @@ def test_a_failing_callback_on_one_rank_fails_all(rank):
     model = distribute(compiled(network(rank)))
     with pytest.raises(ZeroDivisionError if rank == 0 else RuntimeError, match="division by zero"):
         model.fit(
-            *samples(8), 4, verbose=0, callbacks=[Hooks(on_train_batch_end=lambda *_: 1 / rank)]
+            *samples(8),
+            4,
+            verbose=0,
+            callbacks=[Hooks(on_train_batch_end=lambda batch, logs: 1 / rank)],
         )
+
+
+def test_a_callback_that_evaluates_on_one_rank(rank):
+    def evaluate(epoch, logs):
+        with alone():
+            losses.append(model.evaluate(*samples(4), verbose=0))
+
+    losses = []
+    model = distribute(compiled(network(rank)))
+    data, callbacks = shard(samples(4)), [Hooks(on_epoch_end=evaluate)] * (rank == 0)
+    history = model.fit(
+        *data, epochs=2, verbose=0, validation_data=data, callbacks=callbacks
+    ).history
+    assert allgather_object(losses)[0] == pytest.approx(history["val_loss"], rel=1e-5)
 
 
 def test_warm_up(rank, size):
@@ -96,7 +119,7 @@ def test_warm_up(rank, size):
         model = distribute(compiled(network(rank)))
         callbacks = [
             LearningRateWarmup(0.1, epochs=2),
-            Hooks(on_train_batch_end=lambda *_: seen.append(rate_of(model))),
+            Hooks(on_train_batch_end=lambda batch, logs: seen.append(rate_of(model))),
         ]
         model.fit(*samples(8 if rank else 4), 4, epochs=3, verbose=0, callbacks=callbacks, **fit)
         assert_identical_on_all_ranks(model.get_weights())
@@ -174,6 +197,15 @@ def test_an_export_holds_nothing_of_ours(folder, rank):
     assert b"rankwise" not in (folder / "export/saved_model.pb").read_bytes().lower()
     loaded = tf.saved_model.load(str(folder / "export"))
     np.testing.assert_allclose((loaded.serve if IS_KERAS_3 else loaded)(x), model(x), rtol=1e-5)
+
+
+def test_a_save_that_calls_another_does_not_wait_for_itself(folder):
+    class Twice(keras.Model):
+        def save(self, filepath):
+            self.save_weights(str(folder / "inner.weights.h5"))
+
+    distribute(compiled(network(0, model_class=Twice))).save(folder / "outer")
+    assert (folder / "inner.weights.h5").exists()
 
 
 def test_backup_and_restore(folder, rank):

@@ -263,7 +263,8 @@ def test_synchronized_batch_norm_with_unequal_batches(masked, rank, size):
         return y, tape.gradient(loss, x)
 
     with alone():
-        expected = run(*map(np.concatenate, (parts, masks, weights)))
+        # Keras 3's own variance is not accurate so far from zero.
+        expected = run(np.concatenate(parts) - 1000, *map(np.concatenate, (masks, weights)))
     own_rows = slice(rank**2, (rank + 1) ** 2)
     for actual, whole in zip(run(parts[rank], masks[rank], weights[rank]), expected, strict=True):
         np.testing.assert_allclose(actual, whole[own_rows], atol=2e-3)
@@ -288,7 +289,7 @@ def test_check_replicas_names_the_variable_and_the_ranks(rank):
     check_replicas(model.variables)
     assert_identical_on_all_ranks(model.get_weights())
 
-    odd = tf.Variable(0.0 if rank != 1 else -0.0, name="odd")
+    odd = tf.Variable(1 + 2e-7 * (rank == 1), name="odd")
     message = r"first in odd.*variable 2 of 3.*checksum \w+ on ranks? 0.*checksum \w+ on rank 1\b"
     with pytest.raises(tf.errors.FailedPreconditionError, match=message):
         check_replicas([tf.Variable(1), odd, tf.Variable(rank)])

@@ -106,7 +106,7 @@ class Custom(keras.Model):
     def test_step(self, data):
         x, y = data
         errors = (self(x) - y) ** 2
-        if tf.reduce_sum(errors) < 0:  # needs AutoGraph
+        if not IS_KERAS_3 and tf.reduce_sum(errors) < 0:  # needs AutoGraph
             errors = -errors
         return {"own": self.reduce(errors)}
 
