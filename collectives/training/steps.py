@@ -5,13 +5,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..tracing import unconverted
 from .keras_versions import is_keras_3, keras_of
 from .options import Options
 from .step_scope import StepScope, current_step
 
 Logs = dict[str, Any]
-autograph = tf.__internal__.autograph
 
 
 class Step:
@@ -22,7 +20,9 @@ class Step:
         def traced(function: Callable[..., Any]) -> Any:
             if model.run_eagerly:
                 return function
-            return tf.function(function, reduce_retracing=True, jit_compile=compiled)
+            return tf.function(
+                function, reduce_retracing=True, jit_compile=compiled, autograph=False
+            )
 
         self._run = traced(self._scoped_step)
         self._idle = traced(self._replay)
@@ -44,12 +44,8 @@ class Step:
         if self._latest and self._latest.idle_actions:
             self._idle()
 
-    @unconverted
     def _scoped_step(self, batch: Any, weight: tf.Tensor | None) -> Any:
         step = self._model.train_step if self._is_training else self._model.test_step
-        # Keras 2 gives the script's step AutoGraph, and Keras 3 does not.
-        if not is_keras_3(self._model) and not tf.executing_eagerly():
-            step = autograph.tf_convert(step, autograph.control_status_ctx())
         scope = StepScope(self._options.group, self._options.op == "mean", weight)
         token = current_step.set(scope)
         try:
@@ -69,7 +65,6 @@ class Step:
         self._latest = scope
         return logs
 
-    @unconverted
     def _replay(self) -> None:
         assert self._latest is not None
         for action in self._latest.idle_actions:

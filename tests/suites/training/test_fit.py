@@ -105,10 +105,7 @@ class Custom(keras.Model):
 
     def test_step(self, data):
         x, y = data
-        errors = (self(x) - y) ** 2
-        if not IS_KERAS_3 and tf.reduce_sum(errors) < 0:  # needs AutoGraph
-            errors = -errors
-        return {"own": self.reduce(errors)}
+        return {"own": self.reduce((self(x) - y) ** 2)}
 
 
 @pytest.mark.parametrize(
