@@ -45,13 +45,13 @@ LAUNCHERS = (
 
 def detect_launch(environ: Mapping[str, str]) -> Launch | None:
     """None for a process that is certainly alone, which then needs no MPI."""
+    found = None
     for launcher in LAUNCHERS:
         rank = environ.get(launcher.rank_variable, "")
         size = environ.get(launcher.size_variable or "", "")
-        if not rank.isdecimal():
-            continue
-        if launcher.size_variable is None:
-            return Launch(launcher, int(rank) - launcher.first_rank + 1)
-        if size.isdecimal():
-            return Launch(launcher, int(size)) if int(size) > 1 else None
-    return None
+        if rank.isdecimal() and launcher.size_variable is None:
+            # Its first rank cannot tell that it has peers, unless a scheduler further down can.
+            found = found or Launch(launcher, int(rank) - launcher.first_rank + 1)
+        elif rank.isdecimal() and size.isdecimal():
+            return Launch(launcher, int(size)) if int(size) > 1 else found
+    return found

@@ -11,6 +11,8 @@ BATCH_SCRIPT = {"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}
         ({"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "4", "PMIX_RANK": "1"}, "Open", 4),
         ({"PMI_RANK": "0", "PMI_SIZE": "3", "SLURM_STEP_NUM_TASKS": "1"} | BATCH_SCRIPT, "PMI", 3),
         ({"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "2"}, "srun", 2),
+        ({"PMIX_RANK": "0", "SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "2"}, "srun", 2),
+        ({"PMI_ID": "0", "SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1"}, "Hydra", 1),
         ({"PALS_RANKID": "5"}, "PALS", 6),
         ({"LSF_PM_TASKID": "2"}, "blaunch", 2),
         ({"RANK": "0", "WORLD_SIZE": "2"}, "torchrun", 2),
