@@ -96,7 +96,7 @@ def custom_call(plan: Plan, values: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         outputs = xla.custom_call_v2(TARGET, operands, specs, description, has_side_effect=True)
     *results, token = outputs
     order.token().assign(token, read_value=False)
-    return results
+    return list(results)
 
 
 def _platform(link: Link) -> str:

@@ -83,6 +83,7 @@ void binary(void*, Context* context) {
       if (shape.end()[-back] == 1) shape.end()[-back] = each.end()[-back];
   produce(context, shape, [=](size_t i) {
     const double x = a.broadcast(i, shape), y = b.broadcast(i, shape);
+    if (kOperator == '^') return (x - y) * (x - y);
     return kOperator == '+' ? x + y : kOperator == '-' ? x - y : kOperator == '*' ? x * y : x / y;
   });
 }
@@ -160,6 +161,7 @@ void TF_InitKernel() {
   add("Sub", binary<'-'>, {{"T", TF_FLOAT}});
   add("Mul", binary<'*'>, {{"T", TF_FLOAT}});
   add("RealDiv", binary<'/'>, {{"T", TF_FLOAT}});
+  add("SquaredDifference", binary<'^'>, {{"T", TF_FLOAT}});  // what the optimiser makes of a Sub
   add("Neg", signed_copy<-1>, {{"T", TF_FLOAT}});
   add("MatMul", matmul, {{"T", TF_FLOAT}}, read_transposes);
   add("BiasAddGrad", bias_gradient, {{"T", TF_FLOAT}});
