@@ -65,7 +65,7 @@ def table(rounds: list[dict[str, Medians]], mode: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--peers", nargs="*", choices=list(CONTENDERS), default=list(CONTENDERS))
     arguments = parser.parse_args()
 
