@@ -13,7 +13,7 @@ test-vendor-libraries: .venv-intel-mpi/installed .venv-vendors/installed
 .venv-intel-mpi/installed: dist/built constraints.txt vendors.mk
 	test -d $(@D) || $(UV) venv --quiet --python .venv-tools/bin/python $(@D)
 	$(INSTALL) --python $(@D) --reinstall-package rankwise \
-		"$(WHEEL)[oneccl]" intel-sycl-rt==$(SYCL) tensorflow-cpu pytest
+		"$(WHEEL)[oneccl]" tensorflow-cpu pytest
 	touch $@
 
 # Without --no-deps, oneCCL would bring Intel MPI. The CUDA wheels hold headers for nccl.h.
@@ -34,6 +34,5 @@ test-intel-emulation: .venv-intel-emulation/installed
 .venv-intel-emulation/installed: dist/built constraints.txt vendors.mk
 	test -d $(@D) || $(UV) venv --quiet --python "$$(scripts/find-python 3.10)" $(@D)
 	$(INSTALL) --python $(@D) --reinstall-package rankwise "$(WHEEL)[xpu,oneccl]" pytest \
-		intel-sycl-rt==$(SYCL) intel-opencl-rt==$(SYCL) \
-		$(foreach part,blas dft lapack,'onemkl-sycl-$(part)==2025.3.*')
+		intel-opencl-rt==$(SYCL)
 	touch $@

@@ -94,6 +94,14 @@ void signed_copy(void*, Context* context) {
   produce(context, x.shape, [=](size_t i) { return kSign * x[i]; });
 }
 
+// Grappler turns adding zeros into this, after it has placed the op.
+void broadcast_to(void*, Context* context) {
+  const View x = input(context, 0), lengths = input(context, 1);
+  const auto* first = static_cast<const int32_t*>(lengths.data);
+  const Shape shape(first, first + lengths.count);
+  produce(context, shape, [=](size_t i) { return x.broadcast(i, shape); });
+}
+
 void* read_transposes(TF_OpKernelConstruction* construction) {
   auto* flags = new TF_Bool[2];
   TF_OpKernelConstruction_GetAttrBool(construction, "transpose_a", flags, ignored());
@@ -149,6 +157,7 @@ void add(const char* op, void (*compute)(void*, Context*), std::map<const char*,
   for (const auto& [name, dtype] : types)
     TF_KernelBuilder_TypeConstraint(kernel, name, dtype, ignored());
   if (types.begin()->first == std::string("dtype")) TF_KernelBuilder_HostMemory(kernel, "resource");
+  if (op == std::string("BroadcastTo")) TF_KernelBuilder_HostMemory(kernel, "shape");
   TF_RegisterKernelBuilder(op, kernel, ignored());
 }
 
@@ -162,6 +171,7 @@ void TF_InitKernel() {
   add("Mul", binary<'*'>, {{"T", TF_FLOAT}});
   add("RealDiv", binary<'/'>, {{"T", TF_FLOAT}});
   add("SquaredDifference", binary<'^'>, {{"T", TF_FLOAT}});  // what the optimiser makes of a Sub
+  add("BroadcastTo", broadcast_to, {{"T", TF_FLOAT}, {"Tidx", TF_INT32}});
   add("Neg", signed_copy<-1>, {{"T", TF_FLOAT}});
   add("MatMul", matmul, {{"T", TF_FLOAT}}, read_transposes);
   add("BiasAddGrad", bias_gradient, {{"T", TF_FLOAT}});
