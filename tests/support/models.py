@@ -33,19 +33,23 @@ def compiled(model, optimizer=None, loss="mse", **options):
     return model
 
 
-def dataset(batches):
+def dataset(batches, knows_length=True):
     """Of batches that may differ in size."""
     specs = tuple(tf.TensorSpec([None, *part.shape[1:]], part.dtype) for part in batches[0])
-    return tf.data.Dataset.from_generator(lambda: iter(batches), output_signature=specs)
+    data = tf.data.Dataset.from_generator(lambda: iter(batches), output_signature=specs)
+    # Plain Keras 2 finds an unknown end by a step that fails, and may apply part of that step.
+    return (
+        data.apply(tf.data.experimental.assert_cardinality(len(batches))) if knows_length else data
+    )
 
 
-def uneven_batches(make=samples):
+def uneven_batches(make=samples, knows_length=True):
     """This rank's batches, and each step's of all ranks combined. Rank 0 runs out first."""
     sizes = [[4, 3], [4, 4, 4, 2], [4, 1, 5], [4]][: devices.size()]
     by_rank = [[make(n, 10 * r + i) for i, n in enumerate(row)] for r, row in enumerate(sizes)]
     steps = ([own[i] for own in by_rank if i < len(own)] for i in range(max(map(len, sizes))))
     combined = [tuple(map(np.concatenate, zip(*step, strict=True))) for step in steps]
-    return dataset(by_rank[devices.rank()]), dataset(combined)
+    return dataset(by_rank[devices.rank()], knows_length), dataset(combined)
 
 
 def values(variables):

@@ -53,13 +53,13 @@ def test_uneven_shards(mode):
         metrics = ["accuracy", keras.metrics.AUC(name="auc")]
         return compiled(network(seed), keras.optimizers.Adam(0.05), metrics=metrics, **mode)
 
-    data = [
-        each.apply(tf.data.experimental.assert_cardinality(len(list(each))))
-        for each in uneven_batches()
-    ]
-    model = compare(make, data)
+    model = compare(make)
     assert bool(model.jit_compile) == ("jit_compile" in mode)
     assert int(model.optimizer.iterations.numpy()) == 8
+
+
+def test_datasets_of_unknown_length():
+    compare(lambda seed: compiled(network(seed)), uneven_batches(knows_length=False))
 
 
 def test_arrays_with_every_sample_used_once(rank, size):
