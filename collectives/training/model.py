@@ -53,7 +53,7 @@ def distribute(
 
 @contextmanager
 def alone() -> Iterator[None]:
-    """In the block, distributed models behave as plain ones, say to evaluate on one rank."""
+    """In the block, distributed models, optimizers and tapes behave as plain ones."""
     token = is_alone.set(True)
     try:
         yield

@@ -88,16 +88,11 @@ def _reduce_before_loss_scaling(keras: Any) -> None:
     as before around any optimizer but ours.
     """
     base = keras.mixed_precision.LossScaleOptimizer
-    classes, method = (
-        ([base], "apply")
-        if hasattr(keras, "ops")
-        else (
-            base.__subclasses__(),
-            "apply_gradients",
-        )
-    )
-    for cls in classes:
-        setattr(cls, method, _reducing(getattr(cls, method)))
+    if hasattr(keras, "ops"):
+        base.apply = _reducing(base.apply)
+    else:  # Keras 2 has one subclass for its legacy optimizers, and one for the others
+        for cls in base.__subclasses__():
+            cls.apply_gradients = _reducing(cls.apply_gradients)
 
 
 def _reducing(original: Callable[..., Any]) -> Any:
@@ -111,10 +106,8 @@ def _reducing(original: Callable[..., Any]) -> Any:
         reducer = reducer_of(self)
         if reducer is None or not len(grads) or (trainable_variables is None and not self.built):
             return original(self, grads, trainable_variables)
-        variables = (
-            self._trainable_variables if trainable_variables is None else trainable_variables
-        )
-        variables = list(variables)
+        is_implied = trainable_variables is None
+        variables = list(self._trainable_variables if is_implied else trainable_variables)
         return reducer.step(self, list(grads), variables, lambda g: original(self, g, variables))
 
     def apply_gradients(self: Any, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:

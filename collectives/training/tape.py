@@ -9,7 +9,7 @@ from ..tracing import unconverted
 from .exchange import Exchange
 from .options import Options
 from .reduced_once import mark_reduced
-from .step_scope import current_step
+from .step_scope import current_step, is_alone
 
 
 class DistributedGradientTape:
@@ -40,7 +40,7 @@ class DistributedGradientTape:
         gradients = self._tape.gradient(target, sources, *args, **kwargs)
         flat_sources = tf.nest.flatten(sources)
         # Under `distribute` the optimizer reduces, because it knows each rank's weight.
-        if self._options.ranks == 1 or current_step.get() or not flat_sources:
+        if self._options.ranks == 1 or current_step.get() or is_alone.get() or not flat_sources:
             return gradients
         reduced = Exchange(tf.nest.flatten(gradients), flat_sources, self._options).result()
         mark_reduced(flat_sources)

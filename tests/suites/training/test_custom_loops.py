@@ -88,6 +88,24 @@ def test_a_plain_tape_after_a_distributed_one_is_still_reduced(rank, size):
         assert weight.numpy() == -step * (size - 1)
 
 
+@uncompiled
+def test_gradients_from_a_distributed_and_a_plain_tape_in_one_update(mode, rank, size):
+    a, b, optimizer = variable(0), variable(0), DistributedOptimizer(SGD(1.0), op="sum")
+
+    def step():
+        with tf.GradientTape(persistent=True) as tape:
+            loss = a * 1.0 + b * 2.0
+        reduced = DistributedGradientTape(tape, op="sum").gradient(loss, a)
+        apply(optimizer, [reduced, tape.gradient(loss, b)], [a, b])
+
+    mode(step)()
+    assert (a.numpy(), b.numpy()) == (-size, -2 * size)
+    if rank == 0:
+        with alone():
+            step()
+        assert (a.numpy(), b.numpy()) == (-size - 1, -2 * size - 2)
+
+
 def test_every_way_of_driving_the_optimizer_reduces_and_its_state_stays(rank, size):
     weight, optimizer = variable(0), SGD(1.0, momentum=0.5)
     apply(optimizer, [tf.constant(4.0)], [weight])
