@@ -90,7 +90,8 @@ def test_mig_instances_train_through_mpi_and_without_xla(tmp_path):
 
         from collectives.training import check_replicas, distribute
         from support.models import compiled, network, samples
-        model = distribute(compiled(network(rank), jit_compile=True))
+        model = distribute(compiled(network(rank)))
+        model._jit_compile = True  # Keras 2 refuses it for a pluggable device, which a GPU is not
         model.fit(*samples(4, rank), validation_data=samples(4), epochs=2, verbose=0)
         check_replicas(model.weights)
     """
