@@ -14,7 +14,6 @@ from .groups import Link
 from .plans import Fields
 from .transport import DTYPES
 
-FLOATS = ("float16", "bfloat16", "float32", "float64")
 COMPRESSIONS = ("float16", "bfloat16")
 
 _SEQUENCES = (list, tuple)

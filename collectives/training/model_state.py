@@ -68,17 +68,17 @@ def align_statistics(model: Any, group: Group | None, epoch: Pass) -> None:
         if getattr(layer, "synchronized", False)
         for weight in layer.weights
     }
-    averaged = [
-        w for w in differing if id(w) not in synchronized and tf.as_dtype(w.dtype).is_floating
-    ]
+    averaged, copied = [], []
+    for weight in differing:
+        if id(weight) not in synchronized and tf.as_dtype(weight.dtype).is_floating:
+            averaged.append(tf_variable(weight))
+        else:
+            copied.append(weight)
     if averaged:
         share = epoch.samples[link.rank] / epoch.samples.sum()
-        targets = list(map(tf_variable, averaged))
-        means = allreduce([each * share for each in targets], "sum", group=group, name="statistics")
-        for target, mean in zip(targets, means, strict=True):
-            target.assign(mean)
+        _assign_sums(averaged, [each * share for each in averaged], group, "statistics")
     # The rank that was never idle has seen every step's combined statistics.
-    if copied := [w for w in differing if id(w) not in set(map(id, averaged))]:
+    if copied:
         broadcast_variables(copied, link.ranks[epoch.steps.argmax()], group=group)
 
 
@@ -88,10 +88,7 @@ def combined_logs(
     """Adds up the state of the metrics, and returns logs that are the same on every rank."""
     own_results = _as_arrays(model.get_metrics_result())
     targets = list(map(tf_variable, metric_variables(model)))
-    for target, total in zip(
-        targets, allreduce(targets, "sum", group=group, name="metrics"), strict=True
-    ):
-        target.assign(total)
+    _assign_sums(targets, targets, group, "metrics")
     if not isinstance(done.logs, dict) or done.logs.keys() == own_results.keys():
         return keras_logs(done.logs)
 
@@ -109,6 +106,11 @@ def combined_logs(
         ).tolist()
         for key in own
     }
+
+
+def _assign_sums(targets: list[Any], terms: list[Any], group: Group | None, name: str) -> None:
+    for target, total in zip(targets, allreduce(terms, "sum", group=group, name=name), strict=True):
+        target.assign(total)
 
 
 def _as_arrays(logs: Logs) -> Logs:
