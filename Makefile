@@ -2,21 +2,19 @@
 PYTHON ?= python3
 DEMO_ARGS ?=
 PYTEST_ARGS ?=
-BENCH_ARGS ?=
 
 UV := .venv-tools/bin/uv
 INSTALL := $(UV) pip install --quiet --compile-bytecode --constraint constraints.txt
 PACKAGES := collectives devices plugins rankwise
 SOURCES := pyproject.toml setup.py $(shell find $(PACKAGES) -name '*.py' -o -name '*.cc' -o -name '*.h')
 NATIVE = $(shell find $(PACKAGES) tests -name '*.cc' -o -name '*.h')
-BENCH_JOB := MPIEXEC_TIMEOUT=600 .venv-bench/bin/rankwise run -n 2 .venv-bench/bin/python
 WHEEL = $$(echo dist/rankwise-*.whl)
 
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 # Every rank of every test would compile the same modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest lint format bench clean
+.PHONY: demo test test-oldest lint format clean
 .DELETE_ON_ERROR:
 
 demo: .venv/installed
@@ -39,15 +37,10 @@ format: .venv/dev
 	.venv/bin/ruff format .
 	.venv/bin/clang-format -i $(NATIVE)
 
-bench: .venv-bench/installed
-	.venv-bench/bin/python benchmarks/compare.py $(BENCH_ARGS)
-	$(BENCH_JOB) benchmarks/memory.py
-	$(BENCH_JOB) benchmarks/buckets.py
-
 clean:
 	rm -rf .venv .venv-* build dist *.egg-info
 
-include vendors.mk
+include vendors.mk benchmarks/bench.mk
 
 $(UV):
 	$(PYTHON) -m venv .venv-tools
@@ -76,16 +69,4 @@ dist/built: $(SOURCES) | $(UV)
 	$(INSTALL) --python .venv-oldest --reinstall-package rankwise \
 		"$(WHEEL)[mpich]" tensorflow-cpu==2.15.0 pytest
 	$(INSTALL) --python .venv-oldest --no-deps mlxtend
-	touch $@
-
-# Horovod compiles against this TensorFlow and MPI, which takes minutes, so it is built only once.
-.venv-bench/horovod: | $(UV)
-	$(UV) venv --quiet --clear --python "$$(scripts/find-python 3.11)" .venv-bench
-	$(INSTALL) --python .venv-bench tensorflow-cpu==2.15.1 mpich 'setuptools<70' wheel 'cmake<4'
-	PATH="$(CURDIR)/.venv-bench/bin:$$PATH" HOROVOD_WITH_TENSORFLOW=1 HOROVOD_WITH_MPI=1 \
-		HOROVOD_WITHOUT_GLOO=1 $(INSTALL) --python .venv-bench --no-build-isolation horovod==0.28.1
-	touch $@
-
-.venv-bench/installed: .venv-bench/horovod dist/built
-	$(INSTALL) --python .venv-bench --reinstall-package rankwise "$(WHEEL)"
 	touch $@

@@ -1,0 +1,1 @@
+"""`rankwise run`: a thin layer over mpiexec."""
