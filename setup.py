@@ -1,8 +1,8 @@
-"""Builds the native code. Everything else about the package is in pyproject.toml."""
+"""Finds the packages and builds the native code. Everything else is in pyproject.toml."""
 
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
@@ -49,6 +49,11 @@ class WheelForEveryPython(bdist_wheel):
 
 
 setup(
+    packages=[
+        *find_packages(include=["collectives*", "devices*", "rankwise*"]),
+        "rankwise_plugins",
+        *(f"rankwise_plugins.{name}" for name in find_packages("plugins")),
+    ],
     ext_modules=[
         library("collectives.libcore", "collectives/native"),
         *(
