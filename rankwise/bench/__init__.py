@@ -1,0 +1,1 @@
+"""`rankwise bench`: times the collectives through TensorFlow, and checks every result."""

@@ -1,0 +1,20 @@
+"""What a run is asked to measure."""
+
+from dataclasses import dataclass
+
+COLLECTIVES = ("allreduce", "allgather", "broadcast", "reducescatter", "alltoall", "barrier")
+MODES = ("eager", "function", "xla")
+COMPILABLE = ("allreduce", "broadcast", "barrier")
+
+
+@dataclass(frozen=True)
+class Options:
+    collectives: tuple[str, ...]
+    sizes: tuple[int, ...]
+    dtypes: tuple[str, ...]
+    op: str
+    compression: str | None
+    mode: str
+    seconds: float
+    backend: str | None
+    transport: str | None
