@@ -1,13 +1,18 @@
 # The benchmarks and their environment. The Makefile includes this.
 BENCH_ARGS ?=
-BENCH_JOB := MPIEXEC_TIMEOUT=600 .venv-bench/bin/rankwise run -n 2 .venv-bench/bin/python
+BENCH_PARTS := peers fit halves linearity crowded memory startup timeline buckets \
+	network threshold overlap horovod-layer
+BENCH_PLOT ?= build/allreduce.png
 
-.PHONY: bench
+.PHONY: bench $(BENCH_PARTS:%=bench-%)
 
+# One part at a time, even under `make -j`.
 bench: .venv-bench/installed
-	.venv-bench/bin/python benchmarks/compare.py $(BENCH_ARGS)
-	$(BENCH_JOB) benchmarks/memory.py
-	$(BENCH_JOB) benchmarks/buckets.py
+	@for part in $(BENCH_PARTS); do $(MAKE) --no-print-directory bench-$$part || exit; done
+
+$(BENCH_PARTS:%=bench-%): bench-%: .venv-bench/installed
+	@mkdir -p $(dir $(BENCH_PLOT))
+	.venv-bench/bin/python benchmarks/$(subst -,_,$*).py --plot $(BENCH_PLOT) $(BENCH_ARGS)
 
 # Horovod compiles against this TensorFlow and MPI, which takes minutes, so it is built only once.
 .venv-bench/horovod: | $(UV)
@@ -17,6 +22,9 @@ bench: .venv-bench/installed
 		HOROVOD_WITHOUT_GLOO=1 $(INSTALL) --python .venv-bench --no-build-isolation horovod==0.28.1
 	touch $@
 
+# Without --no-deps, oneCCL would bring Intel MPI.
 .venv-bench/installed: .venv-bench/horovod dist/built
-	$(INSTALL) --python .venv-bench --reinstall-package rankwise "$(WHEEL)"
+	$(INSTALL) --python .venv-bench --reinstall-package rankwise "$(WHEEL)[plot]" \
+		tensorflow-cpu==2.15.1 intel-sycl-rt==$(SYCL)
+	$(INSTALL) --python .venv-bench --no-deps oneccl==$(ONECCL)
 	touch $@

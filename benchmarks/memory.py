@@ -1,25 +1,29 @@
-"""Prints rank 0's resident memory over 10,000 allreduces of varying size, name and scale."""
+"""A rank's resident memory beyond its inputs and results."""
 
-import os
-from pathlib import Path
+from harness import MIB, Job, on_this_machine, read_options
+from tables import show
 
-import numpy as np
-import tensorflow as tf
-
-import collectives
-import devices
-
-CALLS = 10_000
-LARGEST = 4 << 20  # floats
-
-world = devices.initialize()
-source = tf.ones([LARGEST])
-lengths = np.exp(np.random.default_rng(0).uniform(0, np.log(LARGEST), CALLS)).astype(int)
-
-for call, length in enumerate(lengths, start=1):
-    result = collectives.allreduce(source[:length], "sum", postscale=call, name=f"call {call}")
-    if not (np.asarray(memoryview(result)) == call * world.size).all():
-        raise AssertionError("wrong result")
-    if world.rank == 0 and call % 1000 == 0:
-        pages = int(Path("/proc/self/statm").read_text().split()[1])
-        print(f"{call:6,} calls: {pages * os.sysconf('SC_PAGE_SIZE') / 2**20:.1f} MiB resident")
+options = read_options(__doc__)
+arguments = {
+    "sizes": [options.size(mib * MIB) for mib in (1, 16, 64, 640)],
+    "varied_calls": 100 if options.smoke else 10_000,
+    "varied_size": options.size(16 * MIB),
+}
+jobs = {
+    "2 ranks": Job("memory", "rankwise", on_this_machine(2), arguments),
+    "2+2 ranks, hierarchical": Job(
+        "memory",
+        "hierarchical",
+        on_this_machine(4),
+        {**arguments, "varied_calls": 0},
+        {"MPIR_CVAR_NUM_CLIQUES": "2"},  # MPICH then treats this machine as two nodes
+    ),
+}
+results = [job.run() for job in jobs.values()]
+show(
+    ["MiB beyond inputs and results", *jobs],
+    [
+        [moment, *(f"{each[moment] / MIB:,.0f}" if moment in each else "" for each in results)]
+        for moment in results[0]
+    ],
+)

@@ -1,0 +1,3 @@
+"""What the benchmarks' ranks run. Each task's `measure_all` returns what JSON can hold."""
+
+RESULT_MARK = "benchmark result: "

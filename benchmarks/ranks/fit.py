@@ -1,0 +1,87 @@
+"""Times the steps of Keras's `fit`."""
+
+import queue
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+from networks import convnet
+
+from rankwise.bench.timing import median_of_slowest
+
+from .libraries import LIBRARIES, Library, tensorflow
+from .together import check_trained_together, world
+
+tf = tensorflow()
+keras = tf.keras
+
+
+def dense_network() -> Any:
+    hidden = [keras.layers.Dense(2048, activation="relu") for _ in range(2)]
+    return keras.Sequential([keras.Input((784,)), *hidden, keras.layers.Dense(10, "softmax")])
+
+
+def measure_all(library: str, epochs: int, steps: int) -> dict[str, dict[str, float]]:
+    started = LIBRARIES[library]()
+    results = {}
+    for name, network, rows in (("Dense", dense_network, 32), ("Convnet", convnet, 128)):
+        for is_busy in (False, True):
+            seconds = _step_seconds(started, network(), rows, is_busy, epochs, steps)
+            results[name + ", busy thread" * is_busy] = {"seconds": seconds}
+    return results
+
+
+def _step_seconds(
+    library: Library, model: Any, rows: int, is_busy: bool, epochs: int, steps: int
+) -> float:
+    generator = np.random.default_rng(world.rank)
+    images = generator.random((rows, *model.input_shape[1:]), np.float32)
+    batch = images, generator.integers(0, 10, rows)
+    callbacks = library.compile(model, keras.optimizers.SGD(), "sparse_categorical_crossentropy")
+    starts, ends = [], []
+
+    def begin(*_: object) -> None:
+        world.barrier()
+        starts.append(time.perf_counter())
+
+    clock = keras.callbacks.LambdaCallback(
+        on_epoch_begin=begin, on_epoch_end=lambda *_: ends.append(time.perf_counter())
+    )
+    before = model.get_weights()
+    in_memory = tf.data.Dataset.from_tensors(batch).repeat()
+    with _fed_by_busy_thread(batch, in_memory) if is_busy else nullcontext(in_memory) as data:
+        # The first epoch traces the step, and is not counted.
+        model.fit(
+            data, epochs=1 + epochs, steps_per_epoch=steps, callbacks=[*callbacks, clock], verbose=0
+        )
+    if type(library) is not Library:
+        check_trained_together(before, model.get_weights())
+    return median_of_slowest(np.subtract(ends, starts)[1:].tolist(), world) / steps
+
+
+@contextmanager
+def _fed_by_busy_thread(batch: Any, like: Any) -> Iterator[Any]:
+    """A thread that never stops running Python, as one that augments images would."""
+    batches: queue.Queue[Any] = queue.Queue(maxsize=8)
+    is_done = threading.Event()
+
+    def feed() -> None:
+        while not is_done.is_set():
+            sum(number * number for number in range(1000))
+            if not batches.full():
+                batches.put(batch)
+
+    def take() -> Iterator[Any]:
+        while True:
+            yield batches.get()
+
+    feeder = threading.Thread(target=feed)
+    feeder.start()
+    try:
+        yield tf.data.Dataset.from_generator(take, output_signature=like.element_spec)
+    finally:
+        is_done.set()
+        feeder.join()
