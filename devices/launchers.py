@@ -1,57 +1,131 @@
 """What started this process, going by its environment."""
 
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+
+class Kind(Enum):
+    MPI = auto()
+    """Can join its processes into an MPI world."""
+    PROTOCOL = auto()
+    """Variables that several launchers set, and that name none of them."""
+    PLAIN = auto()
+    """Only starts processes. It may itself run as one rank of another launcher."""
 
 
 @dataclass(frozen=True)
 class Launcher:
+    """The variables that a launcher sets in each process. Empty where it has none."""
+
     name: str
-    rank_variable: str
-    size_variable: str | None
-    """None where the launcher does not say how many processes it started."""
-    fix: str = "Start the job with `rankwise run`, or with the mpiexec of that library."
+    rank: str
+    size: str = ""
+    local_rank: str = ""
+    local_size: str = ""
+    marker: str = ""
+    """Must be set as well, where `rank` alone may come from something else."""
+    kind: Kind = Kind.MPI
     first_rank: int = 0
 
 
 @dataclass(frozen=True)
 class Launch:
     launcher: Launcher
-    fewest_processes: int
-    """How many it started, as far as this process can tell."""
+    rank: int
+    size: int | None
+    local_rank: int | None
+    local_size: int | None
 
+    @property
+    def fewest_processes(self) -> int:
+        """How many were started, as far as this process can tell."""
+        return self.size or max(self.rank + 1, self.local_size or 1)
+
+
+def _prefixed(name: str, prefix: str, kind: Kind = Kind.MPI) -> Launcher:
+    local = f"{prefix}LOCAL_RANK", f"{prefix}LOCAL_SIZE"
+    return Launcher(name, f"{prefix}RANK", f"{prefix}SIZE", *local, kind=kind)
+
+
+HYDRA = Launcher(
+    "the mpiexec of MPICH or Intel MPI",
+    *("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    marker="MPI_LOCALRANKID",
+)
+# A batch script has a SLURM_PROCID and task counts too, but it is no step.
+SRUN = Launcher(
+    "Slurm's srun",
+    *("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
+    marker="SLURM_STEP_NUM_TASKS",
+)
+BLAUNCH = Launcher("LSF's blaunch", "LSF_PM_TASKID", kind=Kind.PLAIN, first_rank=1)
 
 # MPI's own come first: under an mpirun in an allocation, the scheduler's describe its daemons.
+# TACC's ibrun, and mpirun under LSF, are wrappers that leave one of these.
 LAUNCHERS = (
-    Launcher("Open MPI's mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    Launcher("MVAPICH's mpirun", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
-    Launcher("jsrun", "JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE"),
-    Launcher("a PMI launcher, such as MPICH's or Intel's mpiexec", "PMI_RANK", "PMI_SIZE"),
-    Launcher("Hydra's mpiexec", "PMI_ID", None),
-    Launcher("Cray PALS", "PALS_RANKID", None),
-    Launcher("Cray ALPS", "ALPS_APP_PE", None),
-    Launcher("a PMIx launcher", "PMIX_RANK", None),
-    Launcher("torchrun", "RANK", "WORLD_SIZE"),
-    Launcher("Horovod's Gloo launcher", "HOROVOD_RANK", "HOROVOD_SIZE"),
+    _prefixed("Open MPI's mpirun", "OMPI_COMM_WORLD_"),
+    _prefixed("MVAPICH's mpirun", "MV2_COMM_WORLD_"),
+    _prefixed("LSF's jsrun", "JSM_NAMESPACE_"),
+    HYDRA,
+    replace(HYDRA, rank="PMI_ID", size=""),  # with -pmi-port
+    Launcher("Cray PALS", "PALS_RANKID", "PMI_SIZE", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"),
+    Launcher("Cray ALPS", "ALPS_APP_PE"),
+    _prefixed("a PMI launcher", "PMI_", Kind.PROTOCOL),
+    Launcher("a PMI launcher", "PMI_ID", kind=Kind.PROTOCOL),
+    Launcher("a PMIx launcher", "PMIX_RANK", kind=Kind.PROTOCOL),
+    SRUN,
     Launcher(
-        "Slurm's srun",
-        "SLURM_PROCID",
-        "SLURM_STEP_NUM_TASKS",
-        "Use `srun --mpi=pmi2` with MPICH or Intel MPI, and `srun --mpi=pmix` with Open MPI.",
+        "torchrun",
+        *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+        marker="WORLD_SIZE",
+        kind=Kind.PLAIN,
     ),
-    Launcher("LSF's blaunch", "LSF_PM_TASKID", None, first_rank=1),
+    _prefixed("Horovod's Gloo launcher", "HOROVOD_", Kind.PLAIN),
+    BLAUNCH,
 )
 
 
-def detect_launch(environ: Mapping[str, str]) -> Launch | None:
+def own_launch() -> Launch | None:
+    # Only a shell with job control puts a command in a process group of its own.
+    return detect_launch(os.environ, typed_in_shell=os.getpgrp() != os.getsid(0))
+
+
+def detect_launch(environ: Mapping[str, str], typed_in_shell: bool = False) -> Launch | None:
     """None for a process that is certainly alone, which then needs no MPI."""
-    found = None
-    for launcher in LAUNCHERS:
-        rank = environ.get(launcher.rank_variable, "")
-        size = environ.get(launcher.size_variable or "", "")
-        if rank.isdecimal() and launcher.size_variable is None:
-            # Its first rank cannot tell that it has peers, unless a scheduler further down can.
-            found = found or Launch(launcher, int(rank) - launcher.first_rank + 1)
-        elif rank.isdecimal() and size.isdecimal():
-            return Launch(launcher, int(size)) if int(size) > 1 else found
-    return found
+    found = all_launches(environ)
+    if not found:
+        return None
+    launch = found[0]
+    step = next((each for each in found if each.launcher is SRUN), None)
+    is_protocol = launch.launcher.kind is Kind.PROTOCOL
+    if is_protocol and step and step.rank == launch.rank and launch.size in (None, step.size):
+        # With a size of one, these could also be the stale values of an unknown launcher's daemon.
+        launch = step if step.size != 1 else replace(step, size=launch.size)
+    is_interactive = typed_in_shell and "SLURM_PTY_PORT" in environ
+    if launch.launcher is SRUN and launch.rank == 0 and is_interactive:
+        launch = replace(launch, size=1)  # `srun -n 8 --pty bash`: seven shells have exited
+    for inner in found:  # as in `srun -n 1 torchrun --nproc-per-node 4`
+        if inner.launcher.kind is Kind.PLAIN and launch.size and (inner.size or 0) > launch.size:
+            launch = inner
+    return None if launch.size == 1 else launch
+
+
+def all_launches(environ: Mapping[str, str]) -> list[Launch]:
+    """Every launcher whose variables are set, the stale ones included."""
+
+    def number(variable: str) -> int | None:
+        text = environ.get(variable, "").strip()
+        return int(text) if text.isdecimal() else None
+
+    return [
+        Launch(
+            launcher,
+            rank - launcher.first_rank,
+            *(number(launcher.size), number(launcher.local_rank), number(launcher.local_size)),
+        )
+        for launcher in LAUNCHERS
+        if (rank := number(launcher.rank)) is not None
+        and number(launcher.marker or launcher.rank) is not None
+    ]

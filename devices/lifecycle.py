@@ -5,9 +5,10 @@ import os
 import threading
 from typing import TYPE_CHECKING
 
-from . import mpi, registry
+from . import registry
 from .context import Context
 from .errors import ConfigurationError
+from .joining import join
 from .selection import canonical_name
 from .session import Session
 from .settings import read_settings
@@ -55,7 +56,7 @@ def initialize(
         if _session is not None:
             _check_repeat(_session, arguments, pin, comm)
             return _session.context
-        _session = Session(mpi.find_communicator(comm), arguments, bool(pin))
+        _session = join(comm, arguments, bool(pin))
         atexit.register(_shutdown_at_exit, os.getpid())
         return _session.context
 

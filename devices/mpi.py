@@ -8,7 +8,9 @@ from types import TracebackType
 from typing import TYPE_CHECKING, NoReturn
 
 from .errors import ConfigurationError
-from .launchers import detect_launch
+from .launch_checks import check_before_start, check_world
+from .launchers import own_launch
+from .mpi_library import load_library
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -16,24 +18,27 @@ if TYPE_CHECKING:
 
 def find_communicator(given: object) -> "Intracomm | None":
     """The ranks of the job, or None for a lone process. Starts MPI if there is a launcher."""
-    launch = detect_launch(os.environ)
+    launch = own_launch()
     if given is None and launch is None and "mpi4py.MPI" not in sys.modules:
         return None
     try:
-        from mpi4py import MPI
+        library = load_library()
     except (ImportError, RuntimeError) as error:
         starter = launch.launcher.name if launch else "a launcher"
         raise ConfigurationError(
             f"This process was started by {starter}, but no MPI library can be loaded. Load your "
             f"cluster's MPI module, or run `pip install mpich`. mpi4py says: {error}"
         ) from None
+    from mpi4py import MPI, rc
 
     if MPI.Is_finalized():
         raise ConfigurationError("MPI has been finalised. Remove the MPI.Finalize() call above.")
-    _exit.arm()
-    if not MPI.Is_initialized():  # the script turned mpi4py's own start off
+    if not MPI.Is_initialized():
+        if launch:
+            check_before_start(launch, library, os.environ)
         MPI.Init_thread(MPI.THREAD_MULTIPLE)
-        _exit.must_finalize = True
+        _exit.must_finalize = rc.finalize is None  # the script turned mpi4py's own start off
+    _exit.arm()
     if MPI.Query_thread() < MPI.THREAD_SERIALIZED:
         raise ConfigurationError(
             "MPI was started for the main thread only, but collectives run on TensorFlow's "
@@ -45,21 +50,13 @@ def find_communicator(given: object) -> "Intracomm | None":
             f"initialize(comm={given!r}) is not valid. Pass an mpi4py intracommunicator that "
             "this process belongs to."
         )
-    if launch and MPI.COMM_WORLD.size < launch.fewest_processes:
-        raise ConfigurationError(
-            f"At least {launch.fewest_processes} processes were started by {launch.launcher.name}, "
-            f"but {library_name()} sees only {MPI.COMM_WORLD.size}, so they would not train "
-            f"together. {launch.launcher.fix} To run them apart on purpose, unset "
-            f"{launch.launcher.rank_variable}."
-        )
+    if launch:
+        check_world(launch, library, MPI.COMM_WORLD.size)
     return comm
 
 
 def library_name() -> str:
-    from mpi4py import MPI
-
-    name, version = MPI.get_vendor()
-    return f"{name} {'.'.join(map(str, version))}"
+    return str(load_library())
 
 
 def abort(exit_code: int) -> NoReturn:
