@@ -88,8 +88,12 @@ LAUNCHERS = (
 
 
 def own_launch() -> Launch | None:
-    # Only a shell with job control puts a command in a process group of its own.
-    return detect_launch(os.environ, typed_in_shell=os.getpgrp() != os.getsid(0))
+    return detect_launch(os.environ, is_typed_in_shell())
+
+
+def is_typed_in_shell() -> bool:
+    """Only a shell with job control puts a command in a process group of its own."""
+    return os.getpgrp() != os.getsid(0)
 
 
 def detect_launch(environ: Mapping[str, str], typed_in_shell: bool = False) -> Launch | None:

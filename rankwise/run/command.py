@@ -1,31 +1,99 @@
 """The options of `rankwise run`."""
 
 import os
-import shutil
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
 
 import click
 
 from devices import ConfigurationError
 
-from .mpiexec import find_mpiexec
+from .options import RunOptions
 from .plan import plan_launch
+from .supervisor import supervise
+
+_PATH = click.Path(path_type=Path)
+
+
+def run_job(options: RunOptions) -> int:
+    """All that `rankwise run` does, for Python. Returns the job's exit code.
+
+    Raises:
+        ConfigurationError: before anything has started.
+    """
+    plan = plan_launch(options, os.environ)
+    if not options.dry_run:
+        return supervise(plan, options)
+    removed = [word for name in os.environ if name not in plan.environment for word in ("-u", name)]
+    changed = [f"{k}={v}" for k, v in plan.environment.items() if os.environ.get(k) != v]
+    click.echo(shlex.join(["env", *removed, *changed, *plan.arguments]))
+    return 0
 
 
 @click.command(context_settings={"allow_interspersed_args": False}, no_args_is_help=True)
 @click.option(
-    "-n", "-np", "ranks", type=click.IntRange(min=1), required=True, help="Ranks to start."
+    *("-n", "-np", "ranks"),
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Ranks to start. Default: one per accelerator, or per slot that you name.",
 )
+@click.option(
+    *("-H", "--hosts"),
+    metavar="HOST[:SLOTS],...",
+    help="Default: the Slurm or LSF allocation, or else this machine.",
+)
+@click.option("--hostfile", type=_PATH, help="Lines of `host slots=4`, `host:4` or `host`.")
+@click.option(
+    "--ssh-port", type=click.IntRange(1, 65535), metavar="PORT", help="Default: $SSHD_PORT."
+)
+@click.option("--ssh-identity-file", type=_PATH, help="The private key for ssh.")
+@click.option(
+    *("--network-interface", "network_interfaces"),
+    multiple=True,
+    metavar="NAME|CIDR,...",
+    help="For MPI and the vendor's library. Default: $HOROVOD_GLOO_IFACE.",
+)
+@click.option(
+    *("-x", "exports"), multiple=True, metavar="NAME[=VALUE]", help="Give every rank a variable."
+)
+@click.option("--backend", metavar="NAME", help="Sets RANKWISE_BACKEND.")
+@click.option(
+    "--hierarchical-allreduce/--no-hierarchical-allreduce",
+    default=None,
+    help="Sets RANKWISE_HIERARCHICAL_ALLREDUCE.",
+)
+@click.option(
+    "--bind/--no-bind", default=True, help="Give each rank cores of its own. Default: on."
+)
+@click.option("--tag-output", is_flag=True, help="Start each line with its rank.")
+@click.option("--timestamp-output", is_flag=True, help="Start each line with the time.")
+@click.option("--output-directory", type=_PATH, help="Also write to PATH/rank.N/stdout and stderr.")
+@click.option("--mpi-args", default="", metavar="WORDS", help="More options for mpiexec.")
+@click.option(
+    "--start-timeout",
+    type=click.FloatRange(min=0),
+    metavar="SECONDS",
+    help="Give up unless every rank's process has started by then.",
+)
+@click.option(
+    "--grace-period",
+    type=click.FloatRange(min=0),
+    default=RunOptions.grace_period,
+    metavar="SECONDS",
+    help=f"Time to exit after a signal or a rank's failure. Default: {RunOptions.grace_period:g}.",
+)
+@click.option("--dry-run", is_flag=True, help="Print the mpiexec command, and start nothing.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-def run(ranks: int, command: tuple[str, ...]) -> None:
-    """Run COMMAND as N ranks on this machine: rankwise run -n 2 python train.py"""
+def run(**options: Any) -> None:
+    """Run COMMAND as the ranks of one job.
+
+    \b
+    rankwise run -n 2 python train.py
+    rankwise run -H gpu01:4,gpu02:4 python train.py
+    """
     try:
-        if shutil.which(command[0]) is None:
-            raise ConfigurationError(
-                f"{command[0]!r} is not a program on PATH or an executable file. "
-                "For a script, put `python` in front of it."
-            )
-        arguments, environment = plan_launch(find_mpiexec(), ranks, command, os.environ)
+        sys.exit(run_job(RunOptions(**options)))
     except ConfigurationError as error:
         raise click.ClickException(str(error)) from None
-    # mpiexec takes over this process, so that signals and the exit code need no relay.
-    os.execve(arguments[0], arguments, environment)

@@ -1,11 +1,16 @@
-"""Finds the mpiexec that belongs to the MPI library which mpi4py loads."""
+"""The mpiexec that belongs to the MPI library which mpi4py loads, and how to instruct it."""
 
-import re
 import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from devices import ConfigurationError
+from devices.mpi_library import OPEN_MPI, load_library
+
+from .hosts import Host, join_hosts
+from .network import match_interfaces, own_interfaces
 
 
 class Mpiexec(NamedTuple):
@@ -13,33 +18,101 @@ class Mpiexec(NamedTuple):
     vendor: str
 
 
+@dataclass(frozen=True)
+class Request:
+    """What mpiexec is to do, in no MPI's words."""
+
+    ranks: int
+    hosts: Sequence[Host]
+    """Empty leaves the choice to mpiexec."""
+    is_local: bool
+    forwarded: Sequence[str]
+    ssh_arguments: Sequence[str]
+    interfaces: Sequence[str]
+    user_arguments: Sequence[str]
+
+    def user_gave(self, *options: str) -> bool:
+        given = (
+            word.lstrip("-").partition("=")[0] for word in self.user_arguments if word[:1] == "-"
+        )
+        return not set(options).isdisjoint(given)
+
+    @property
+    def user_binds(self) -> bool:
+        return self.user_gave("bind-to", "binding", "cpu-set", "cpu-list", "rankfile", "rf") or any(
+            ":pe=" in word.lower() for word in self.user_arguments
+        )
+
+
 def find_mpiexec() -> Mpiexec:
     """Another MPI's mpiexec would start every process as rank 0 of 1."""
-    import mpi4py
-
-    mpi4py.rc.initialize = False
     try:
-        from mpi4py import MPI
+        library = load_library()
     except (ImportError, RuntimeError) as error:
         raise ConfigurationError(
             "No MPI library can be loaded. Load your cluster's MPI module, or run "
             f"`pip install mpich`. mpi4py says: {error}"
         ) from None
 
-    vendor = MPI.get_vendor()[0]
     # Distributions that ship several MPIs tell their launchers apart by a suffix.
-    names = ["mpiexec.openmpi" if vendor == "Open MPI" else "mpiexec.hydra", "mpiexec"]
-    folders = [parent / "bin" for library in _loaded_libraries() for parent in library.parents[1:4]]
+    names = ["mpiexec.openmpi" if library.vendor == OPEN_MPI else "mpiexec.hydra", "mpiexec"]
+    folders = [parent / "bin" for path in library.paths for parent in path.parents[1:4]]
     for folder in [*folders, None]:
         for name in names:
             if found := shutil.which(name, path=folder):
-                return Mpiexec(Path(found), vendor)
+                return Mpiexec(Path(found), library.vendor)
     raise ConfigurationError(
-        f"mpi4py loads {vendor}, but its mpiexec is neither beside that library nor on PATH. "
+        f"mpi4py loads {library}, but its mpiexec is neither beside that library nor on PATH. "
         "Add its folder to PATH, or start the job with your scheduler's launcher."
     )
 
 
-def _loaded_libraries() -> list[Path]:
-    paths = re.findall(r" (/.*/libmpi[^/]*)$", Path("/proc/self/maps").read_text(), re.MULTILINE)
-    return [Path(path) for path in dict.fromkeys(paths)]
+def instruct(mpiexec: Mpiexec, request: Request) -> tuple[list[str], dict[str, str]]:
+    """The arguments up to the program, and the variables that mpiexec itself needs."""
+    options, variables = (_open_mpi if mpiexec.vendor == OPEN_MPI else _hydra)(request)
+    count = ["-n", str(request.ranks)]
+    return [str(mpiexec.path), *options, *request.user_arguments, *count], variables
+
+
+def _open_mpi(request: Request) -> tuple[list[str], dict[str, str]]:
+    # By default it refuses root and more ranks than cores, and binds each rank to a single core.
+    options = ["--allow-run-as-root"]
+    if not any("oversubscribe" in word.lower() for word in request.user_arguments):
+        options += ["--oversubscribe"]
+    if not request.user_binds:
+        options += ["--bind-to", "none"]
+    if request.hosts:
+        options += ["--host", join_hosts(request.hosts)]
+    if request.is_local:
+        return options, {}
+    options += [word for name in request.forwarded for word in ("-x", name)]
+    # Versions 4 and 5 name their settings differently, and each ignores the other's variables.
+    variables: dict[str, str] = {}
+    for prefix, shell in (("OMPI_MCA_", "plm_rsh"), ("PRTE_MCA_", "plm_ssh")):
+        if request.ssh_arguments:
+            variables[f"{prefix}{shell}_args"] = " ".join(request.ssh_arguments)
+            variables[f"{prefix}{shell}_no_tree_spawn"] = "1"  # only this host needs the key
+        if request.interfaces:
+            variables[f"{prefix}oob_tcp_if_include"] = ",".join(request.interfaces)
+    return options, variables
+
+
+def _hydra(request: Request) -> tuple[list[str], dict[str, str]]:
+    """MPICH's launcher, which Intel MPI and MVAPICH ship too."""
+    options = ["-hosts", join_hosts(request.hosts)] if request.hosts else []
+    variables: dict[str, str] = {}
+    if request.is_local:
+        if request.hosts and not request.user_gave("launcher", "bootstrap"):
+            options += ["-launcher", "fork"]  # it would ask a scheduler for a step
+        return options, variables
+    if not request.user_gave("genvall", "genvnone", "genvlist"):
+        options += ["-genvlist", ",".join(request.forwarded)]
+    if request.ssh_arguments:
+        if not request.user_gave("launcher", "bootstrap"):
+            options += ["-launcher", "ssh"]
+        for name in ("HYDRA_LAUNCHER_EXTRA_ARGS", "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS"):
+            variables[name] = " ".join(request.ssh_arguments)
+    own = match_interfaces(request.interfaces, own_interfaces())
+    if own and not request.user_gave("iface"):
+        options += ["-iface", own[0]]
+    return options, variables

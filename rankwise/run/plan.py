@@ -1,31 +1,202 @@
 """What `rankwise run` executes."""
 
+import secrets
 import shlex
+import shutil
+import socket
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
-from devices import registry
-from devices.selection import select_backend
-from devices.settings import read_settings
+from devices import ConfigurationError, registry
+from devices.launchers import Kind, detect_launch, is_typed_in_shell
+from devices.selection import canonical_name, select_backend
+from devices.settings import read_settings, variable_of
 from devices.transports import check_transport_name
 
-from .mpiexec import Mpiexec
+from . import environment, network
+from .allocations import allocated_hosts
+from .hosts import Host, HostList, is_this_machine, parse_hosts, place_ranks, read_hostfile
+from .mpiexec import Mpiexec, Request, find_mpiexec, instruct
+from .options import RunOptions
+from .orders import Orders
 
-# Open MPI refuses root and more ranks than cores, and binds each rank to a single core.
-_OPEN_MPI_OPTIONS = ("--allow-run-as-root", "--oversubscribe", "--bind-to", "none")
+# The ranks write to pipes, where Python would hold back progress until a buffer fills.
+_UNBUFFERED = {"PYTHONUNBUFFERED": "1"}
+# Intel MPI and MVAPICH bind ranks by themselves, often to a single core.
+_UNBOUND = {
+    "Intel MPI": {"I_MPI_PIN": "0"},
+    "MVAPICH": {"MV2_ENABLE_AFFINITY": "0", "MVP_ENABLE_AFFINITY": "0"},
+}
+# mpiexec starts one daemon per node with srun, which must have all the node's allotted cores.
+_WHOLE_ALLOCATION = {"SLURM_CPU_BIND": "none", "SLURM_OVERLAP": "1"}
+_IDENTITY_VARIABLE = "SSH_IDENTITY_FOR_RANKWISE"
+
+
+@dataclass(frozen=True)
+class Plan:
+    arguments: Sequence[str]
+    environment: Mapping[str, str]
+    """All of mpiexec's."""
+    hosts: Sequence[Host]
+    """Each with its number of ranks."""
+    job: str
 
 
 def plan_launch(
-    mpiexec: Mpiexec, ranks: int, command: Sequence[str], environ: Mapping[str, str]
-) -> tuple[list[str], dict[str, str]]:
-    """The arguments and environment of mpiexec. Bad settings fail here, once, and not per rank."""
-    settings = read_settings(environ)
+    options: RunOptions, environ: Mapping[str, str], mpiexec: Mpiexec | None = None
+) -> Plan:
+    """Starts nothing. Bad options and settings fail here, once, and not per rank."""
+    if not options.command:
+        raise ConfigurationError("No command was given. Add one, such as `python train.py`.")
+    _check_not_launched(environ)
+    exports = environment.read_exports(options.exports, environ) | _settings_of(options)
+    variables = _UNBUFFERED | environment.inherited(environ) | exports
+    listed = _listed_hosts(options, environ)
+    runs_here = listed is None or any(is_this_machine(host.name) for host in listed.hosts)
+    accelerators, vendor_variables = _survey(variables, runs_here)
+    if listed is None:
+        hosts: Sequence[Host] = [Host("localhost", options.ranks or accelerators or 1)]
+    else:
+        hosts = place_ranks(listed, options.ranks, accelerators)
+    is_local = all(is_this_machine(host.name) for host in hosts)
+    interfaces, kept_variables = _interfaces(options, variables, exports)
+    if runs_here:
+        _check_program(options.command, variables)
+        if interfaces:
+            network.require_interfaces(interfaces)
+
+    mpiexec = mpiexec or find_mpiexec()
+    variables = {**_UNBOUND.get(mpiexec.vendor, {}), **vendor_variables, **variables}
+    masks = {}
+    if not is_local:
+        own = (name for name in environment.DEVICE_MASKS if name not in exports)
+        masks = {name: variables.pop(name) for name in own if name in variables}
+        if "SLURM_JOB_ID" in variables:
+            variables = _WHOLE_ALLOCATION | variables
+    ssh_arguments, ssh_variables = ([], {}) if is_local else _ssh(options, environ)
+    request = Request(
+        ranks=sum(host.slots for host in hosts),
+        hosts=hosts if listed else (),
+        is_local=is_local,
+        forwarded=sorted({*environment.forwarded_names(variables), *vendor_variables, *exports}),
+        ssh_arguments=ssh_arguments,
+        interfaces=interfaces,
+        user_arguments=_split(options.mpi_args),
+    )
+    orders = Orders(
+        job=secrets.token_hex(3),
+        command=options.command,
+        bind=options.bind and not request.user_binds,
+        interfaces=interfaces,
+        kept_variables=kept_variables,
+        masks_by_host={socket.gethostname(): masks} if masks else {},
+        tag_output=options.tag_output,
+        timestamp_output=options.timestamp_output,
+        output_directory=str(
+            options.output_directory.absolute() if options.output_directory else ""
+        ),
+        report_start=bool(options.start_timeout),
+    )
+    arguments, own_variables = instruct(mpiexec, request)
+    variables |= ssh_variables | own_variables
+    return Plan([*arguments, *orders.to_command()], variables, hosts, orders.job)
+
+
+def _check_not_launched(environ: Mapping[str, str]) -> None:
+    launch = detect_launch(environ, is_typed_in_shell())
+    is_child_of_rank = any(name.startswith(environment.WORKER_PREFIX) for name in environ)
+    if launch is None or launch.launcher.kind is Kind.PLAIN or is_child_of_rank:
+        return
+    if launch.fewest_processes > 1:
+        raise ConfigurationError(
+            f"`rankwise run` is one of several processes that {launch.launcher.name} started, and "
+            "each would start a job of its own. Use only one of the two launchers. To run several "
+            f"jobs on purpose, unset {launch.launcher.rank}, and any PMI_* and PMIX_* variables."
+        )
+
+
+def _settings_of(options: RunOptions) -> dict[str, str]:
+    given = {"backend": options.backend, "hierarchical": options.hierarchical_allreduce}
+    return {
+        variable_of(key): str(value).lower() for key, value in given.items() if value is not None
+    }
+
+
+def _listed_hosts(options: RunOptions, environ: Mapping[str, str]) -> HostList | None:
+    if options.hosts is not None and options.hostfile is not None:
+        raise ConfigurationError("-H and --hostfile both name the hosts. Give only one of them.")
+    if options.hosts is not None:
+        return parse_hosts(options.hosts)
+    if options.hostfile is not None:
+        return read_hostfile(options.hostfile)
+    return allocated_hosts(environ)
+
+
+def _survey(variables: Mapping[str, str], runs_here: bool) -> tuple[int, Mapping[str, str]]:
+    """How many accelerators a host has, going by this one, and what their vendor needs set."""
+    settings, backends = read_settings(variables), registry.backends()
     check_transport_name(settings)
-    backends = registry.backends()
-    backend = backends[select_backend(backends, settings).backend]
-    # The ranks write to pipes, where Python would hold back progress until a buffer fills.
-    defaults = {"PYTHONUNBUFFERED": "1", **backend.launch_environment(settings.memory_growth)}
-    if ":" in command:
-        # mpiexec reads a lone colon as the start of a second program, so it travels in a script.
-        command = ["/bin/sh", "-c", f"exec {shlex.join(command)}"]
-    options = _OPEN_MPI_OPTIONS if mpiexec.vendor == "Open MPI" else ()
-    return [str(mpiexec.path), *options, "-n", str(ranks), *command], {**defaults, **environ}
+    if not runs_here:  # a login node says nothing about the others
+        if settings.backend == "auto":
+            return 0, {}
+        backend = backends[canonical_name(backends, settings)]
+        return 0, backend.launch_environment(settings.memory_growth)
+    with environment.applied(variables):  # `-x` may have changed a mask
+        selection = select_backend(backends, settings)
+    backend = backends[selection.backend]
+    count = len(selection.verdict.devices) if backend.exclusive else 0
+    return count, backend.launch_environment(settings.memory_growth)
+
+
+def _check_program(command: Sequence[str], variables: Mapping[str, str]) -> None:
+    if shutil.which(command[0], path=variables.get("PATH")) is None:
+        raise ConfigurationError(
+            f"{command[0]!r} is not a program on PATH or an executable file. "
+            "For a script, put `python` in front of it."
+        )
+
+
+def _interfaces(
+    options: RunOptions, variables: Mapping[str, str], exports: Mapping[str, str]
+) -> tuple[Sequence[str], Sequence[str]]:
+    """The interfaces, and the libraries' variables that are set with at least as much weight."""
+    if options.network_interfaces:
+        source, values, stronger = "--network-interface", options.network_interfaces, exports
+    else:
+        source = "HOROVOD_GLOO_IFACE"
+        values, stronger = [variables.get(source, "")], variables
+    interfaces = network.parse_interfaces(values, source)
+    affected = network.interface_variables(interfaces) if interfaces else ()
+    return interfaces, [name for name in affected if name in stronger]
+
+
+def _ssh(options: RunOptions, environ: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
+    arguments, variables = [], {}
+    if port := str(options.ssh_port or environ.get("SSHD_PORT", "")).strip():
+        if not port.isdecimal() or not 0 < int(port) < 65536:
+            source = "--ssh-port " if options.ssh_port else "SSHD_PORT="
+            raise ConfigurationError(f"{source}{port} is not valid. Use a port from 1 to 65535.")
+        arguments += ["-p", str(int(port))]
+    if options.ssh_identity_file:
+        key = options.ssh_identity_file.expanduser().absolute()
+        path = str(key)
+        if not key.is_file():
+            raise ConfigurationError(f"The ssh identity file {path} does not exist. Name a key.")
+        if shlex.quote(path) == path:
+            arguments += ["-i", path]
+        else:  # mpiexec splits these arguments at spaces, so ssh must fetch the path itself
+            arguments += [f"-oIdentityFile=${{{_IDENTITY_VARIABLE}}}"]
+            variables[_IDENTITY_VARIABLE] = path
+    # A scheduler's launcher would be given them too, and has no use for them.
+    is_scheduled = "SLURM_JOB_ID" in environ or "LSB_JOBID" in environ
+    is_asked_for = options.ssh_port or options.ssh_identity_file
+    return ([], {}) if is_scheduled and not is_asked_for else (arguments, variables)
+
+
+def _split(mpi_args: str) -> list[str]:
+    try:
+        return shlex.split(mpi_args)
+    except ValueError as error:
+        raise ConfigurationError(
+            f"--mpi-args {mpi_args!r} cannot be split into words: {error}. Quote it as for a shell."
+        ) from None

@@ -1,0 +1,69 @@
+"""Which cores each rank of a machine gets."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from devices import Device
+
+
+class Core(NamedTuple):
+    """A physical core."""
+
+    cpus: frozenset[int]
+    """Its hardware threads, as the kernel numbers them."""
+    numa_node: int | None = None
+
+
+def bind_ranks(cores: Sequence[Core], near: Sequence[int | None]) -> list[frozenset[int]]:
+    """The CPUs of each local rank, given the NUMA node of its device or None.
+
+    Each gets floor(cores / ranks) whole cores, on its device's node as far as those go round.
+    With more ranks than cores, each gets them all.
+    """
+    share = len(cores) // len(near)
+    if share == 0:
+        return [_cpus(cores)] * len(near)
+    free = list(cores)
+    taken: list[list[Core]] = [[] for _ in near]
+
+    def take(rank: int, candidates: Sequence[Core], count: int) -> None:
+        for core in candidates[:count]:
+            taken[rank].append(core)
+            free.remove(core)
+
+    def on(node: int | None) -> list[Core]:
+        return [core for core in free if core.numa_node == node]
+
+    for rank, node in enumerate(near):
+        if node is not None:
+            rivals = near[rank:].count(node)
+            take(rank, on(node), min(share, -(-len(on(node)) // rivals)))
+    for rank in range(len(near)):
+        while missing := share - len(taken[rank]):
+            # One node if one has room, so that the rank's memory is near all its threads.
+            nodes = [on(node) for node in dict.fromkeys(core.numa_node for core in free)]
+            take(rank, max(nodes, key=lambda cores: min(len(cores), missing)), missing)
+    return [_cpus(own) for own in taken]
+
+
+def numa_nodes_of_ranks(devices: Sequence[Device], ranks: int) -> list[int | None]:
+    """For `bind_ranks`. Ranks that all see `devices` take them in order, as `initialize` does."""
+    return [devices[rank % len(devices)].numa_node if devices else None for rank in range(ranks)]
+
+
+def allowed_cores(allowed: Iterable[int] | None = None, root: Path = Path("/")) -> list[Core]:
+    """The cores behind the `allowed` CPUs, by default those that this process may run on."""
+    threads: dict[tuple[str, int | None], set[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0) if allowed is None else allowed):
+        folder = root / f"sys/devices/system/cpu/cpu{cpu}"
+        siblings = folder / "topology/thread_siblings_list"
+        core = siblings.read_text().strip() if siblings.exists() else str(cpu)
+        nodes = (int(link.name.removeprefix("node")) for link in folder.glob("node[0-9]*"))
+        threads.setdefault((core, next(nodes, None)), set()).add(cpu)
+    return [Core(frozenset(cpus), node) for (_, node), cpus in threads.items()]
+
+
+def _cpus(cores: Iterable[Core]) -> frozenset[int]:
+    return frozenset(cpu for core in cores for cpu in core.cpus)

@@ -1,0 +1,94 @@
+"""Which variables the ranks get."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from devices import ConfigurationError
+from devices.launchers import LAUNCHERS, SRUN
+
+WORKER_PREFIX = "_RANKWISE_"
+"""A rank marks its child processes with these. The ranks of a new job are no such children."""
+
+DEVICE_MASKS = (
+    *("CUDA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES_ORIG", "NVIDIA_VISIBLE_DEVICES"),
+    *("HABANA_VISIBLE_DEVICES", "HABANA_VISIBLE_MODULES", "HLS_MODULE_ID"),
+    *("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR", "SYCL_DEVICE_FILTER"),
+)
+_FORWARDED_PREFIXES = (
+    *("RANKWISE_", "HOROVOD_", "TF_", "XLA_", "KERAS_", "PYTHON", "OMP_", "KMP_", "MKL_"),
+    *("CUDA_", "CUDNN_", "CUBLAS_", "NCCL_", "NVIDIA_"),
+    *("HABANA_", "HCCL_", "HCL_", "GC_KERNEL_PATH"),
+    *("ITEX_", "CCL_", "ZE_", "SYCL_", "ONEAPI_", "ONEDNN_", "OCL_ICD_"),
+    *(
+        "MPI4PY_",
+        "MPIR_CVAR_",
+        "MPICH_",
+        "I_MPI_",
+        "MV2_",
+        "MVP_",
+        "UCX_",
+        "FI_",
+        "RDMAV_",
+        "MLX5_",
+    ),
+)
+_SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "VIRTUAL_ENV", "CONDA_PREFIX")
+# Whatever started `rankwise run` must not seem to have started its ranks. Slurm's are safe to
+# keep, since an MPI's own come first.
+_OF_OTHER_LAUNCHERS = {"PMI_FD", "PMI_PORT"} | {
+    launcher.rank for launcher in LAUNCHERS if launcher is not SRUN
+}
+_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+
+
+def inherited(environ: Mapping[str, str]) -> dict[str, str]:
+    return {
+        name: value
+        for name, value in environ.items()
+        if not name.startswith(WORKER_PREFIX) and name not in _OF_OTHER_LAUNCHERS
+    }
+
+
+def read_exports(exports: Sequence[str], environ: Mapping[str, str]) -> dict[str, str]:
+    """The values of `-x`."""
+    values = {}
+    for export in exports:
+        name, has_value, value = export.partition("=")
+        if not _NAME.fullmatch(name):
+            raise ConfigurationError(
+                f"-x {export!r} does not name a variable. Write `-x NAME` or `-x NAME=VALUE`, "
+                "once for each."
+            )
+        if name.startswith(WORKER_PREFIX):
+            raise ConfigurationError(f"-x {name} names a variable that only a rank sets. Drop it.")
+        if not has_value and name not in environ:
+            raise ConfigurationError(
+                f"-x {name} names no variable that is set. Use -x {name}=VALUE."
+            )
+        values[name] = value if has_value else environ[name]
+    return values
+
+
+def forwarded_names(environ: Mapping[str, str]) -> set[str]:
+    """Those that other hosts get without `-x`."""
+    return {
+        name
+        for name in environ
+        if name.startswith(_FORWARDED_PREFIXES) or name in _SEARCH_PATHS
+        if name not in DEVICE_MASKS and _NAME.fullmatch(name)
+    }
+
+
+@contextmanager
+def applied(variables: Mapping[str, str]) -> Iterator[None]:
+    """Lets code that reads this process's environment see what the ranks will."""
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)

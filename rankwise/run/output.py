@@ -1,0 +1,119 @@
+"""Tags a rank's output and copies it to files, without breaking progress bars."""
+
+import os
+import re
+import selectors
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+# An unfinished line waits this long for its end, so that other ranks do not cut into it.
+_PATIENCE = 0.2
+_PIECES = re.compile(rb"[\r\n]|[^\r\n]+")
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(descriptor, rest) :]
+        except BlockingIOError:  # another process has made the shared terminal non-blocking
+            time.sleep(0.01)
+
+
+class Tagger:
+    """Starts each line with a tag, and again each time that a progress bar redraws it."""
+
+    def __init__(self, tag: Callable[[], bytes]) -> None:
+        self._tag = tag
+        self._previous = b"\n"
+
+    def __call__(self, data: bytes) -> bytes:
+        tag, parts = self._tag(), []
+        for piece in _PIECES.findall(data):
+            starts_line = self._previous == b"\n" and piece != b"\r"
+            redraws = self._previous == b"\r" and piece not in b"\r\n"
+            parts += [tag, piece] if starts_line or redraws else [piece]
+            self._previous = piece[-1:]
+        return b"".join(parts)
+
+
+class LogFile:
+    """Keeps only the last state of a line that is redrawn."""
+
+    def __init__(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = path.open("wb")
+        self._line_start = self._line_end = 0
+        self._has_returned = False
+
+    def write(self, data: bytes) -> None:
+        file = self._file
+        for piece in _PIECES.findall(data.replace(b"\b", b"")):
+            if piece == b"\n":
+                file.write(b" " * (self._line_end - file.tell()) + piece)
+                self._line_start = file.tell()
+            elif piece != b"\r":
+                if self._has_returned:
+                    # Blanked and not truncated, which would make `tail -f` start over.
+                    file.seek(self._line_start)
+                    file.write(b" " * (self._line_end - self._line_start))
+                    file.seek(self._line_start)
+                file.write(piece)
+            self._line_end = max(self._line_end, file.tell())
+            self._has_returned = piece == b"\r"
+        file.flush()
+
+
+class Stream:
+    """A rank's standard output or error, on its way to the same stream of this process."""
+
+    def __init__(self, descriptor: int, tagger: Tagger, log: LogFile | None) -> None:
+        self.source, self.entrance = os.pipe()
+        self._descriptor, self._tagger, self._log = descriptor, tagger, log
+        self._held, self._held_since = b"", 0.0
+
+    def receive(self, data: bytes) -> None:
+        if self._log:
+            try:
+                self._log.write(data)
+            except OSError as error:  # a full disk must not end the training
+                self._log = None
+                write_all(2, f"rankwise: warning: an output file stops here: {error}\n".encode())
+        had_none = not self._held
+        self._held += data
+        # A return stays with the text that follows it, so that a redraw arrives in one piece.
+        end = max(self._held.rfind(b"\n") + 1, self._held.rfind(b"\r"))
+        if end or had_none:
+            self._held_since = time.monotonic()
+        self._pass_on(end)
+
+    def flush(self, patience: float = 0) -> None:
+        if time.monotonic() - self._held_since >= patience:
+            self._pass_on(len(self._held))
+
+    def _pass_on(self, count: int) -> None:
+        ready, self._held = self._held[:count], self._held[count:]
+        with suppress(BrokenPipeError):  # the launcher has gone, and the files still matter
+            write_all(self._descriptor, self._tagger(ready))
+
+
+def relay(streams: Sequence[Stream], has_ended: Callable[[], bool]) -> None:
+    """Until the rank has ended. A process that it leaves behind may hold the pipes for ever."""
+    with selectors.DefaultSelector() as selector:
+        for stream in streams:
+            os.close(stream.entrance)
+            selector.register(stream.source, selectors.EVENT_READ, stream)
+        is_last_round = False
+        while selector.get_map() and not is_last_round:
+            is_last_round = has_ended()
+            for key, _ in selector.select(0 if is_last_round else _PATIENCE / 2):
+                if data := os.read(key.fd, 1 << 20):  # all that a pipe can hold
+                    key.data.receive(data)
+                else:
+                    selector.unregister(key.fd)
+            for stream in streams:
+                stream.flush(_PATIENCE)
+    for stream in streams:
+        stream.flush()
