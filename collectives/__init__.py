@@ -4,9 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from .groups import Group, new_group
+from .timeline import start_timeline, stop_timeline
 from .transport import Buffer, NativeTransport, Transport
 
 if TYPE_CHECKING:
+    from .joining import join
     from .movement import allgather, alltoall, broadcast
     from .objects import allgather_object, broadcast_object
     from .reductions import allreduce, reducescatter, route
@@ -24,10 +26,13 @@ __all__ = [
     "barrier",
     "broadcast",
     "broadcast_object",
+    "join",
     "local_root_first",
     "new_group",
     "reducescatter",
     "route",
+    "start_timeline",
+    "stop_timeline",
 ]
 
 if not TYPE_CHECKING:
@@ -36,7 +41,7 @@ if not TYPE_CHECKING:
         # The operations import TensorFlow. That waits for their first use, because transports
         # need none, and `devices.initialize()` may have to set a vendor's variables before it.
         if name in __all__:
-            for module in ("reductions", "movement", "objects", "synchronization"):
+            for module in ("reductions", "movement", "objects", "synchronization", "joining"):
                 found = vars(import_module(f".{module}", __name__))
                 if name in found:
                     globals()[name] = found[name]

@@ -1,13 +1,15 @@
 """The native core, as `native/exports.cc` offers it."""
 
 import ctypes
-from ctypes import POINTER, byref, c_bool, c_double, c_int32, c_size_t, c_uint64, c_void_p
+from ctypes import POINTER, byref, c_bool, c_char, c_double, c_int32, c_size_t, c_uint64, c_void_p
 from functools import cache
 from pathlib import Path
 
 from devices import ConfigurationError, Team
+from devices.hierarchy import NodeLayout
+from devices.stalls import Activity, Cause, Unfinished
 
-from .transport import Table, address_of_function, call_native
+from .transport import ERROR_BYTES, Table, address_of_function, call_native
 
 # A wait spins this long before it sleeps, since waking takes some 50 microseconds. Where ranks
 # share cores, spinning delays the very rank that is being waited for.
@@ -16,6 +18,9 @@ CROWDED_SPIN_SECONDS = 20e-6
 
 _MPI_FUNCTIONS = ("Iallgather", "Iallgatherv", "Ialltoallv", "Ibcast", "Test", "Error_string")
 
+members_by_channel: dict[int, tuple[tuple[int, ...], tuple[int, ...]]] = {}
+"""The key and the global ranks of each channel's team, closed or not, for the timeline."""
+
 
 class _Membership(ctypes.Structure):
     _fields_ = (
@@ -23,8 +28,27 @@ class _Membership(ctypes.Structure):
         ("size", c_int32),
         ("global_ranks", POINTER(c_int32)),
         ("spin_seconds", c_double),
-        ("stall_warning_seconds", c_double),
+    )
+
+
+class _NodeLayout(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int32) for name in ("local_rank", "local_size", "lanes", "nodes")),
+        ("weight", c_double),
+    )
+
+
+class _Sample(ctypes.Structure):
+    _fields_ = (
+        ("steps", c_uint64),
+        ("openings", c_uint64),
+        ("is_busy", c_bool),
+        ("failure", c_char * ERROR_BYTES),
+        ("opening", c_uint64),
+        ("thread", c_uint64),
         ("timeout_seconds", c_double),
+        ("title", c_char * 256),
+        ("source", c_char * 1024),
     )
 
 
@@ -40,6 +64,8 @@ def library() -> ctypes.CDLL:
     core.rankwise_window_bytes.restype = c_size_t
     core.rankwise_idle_pool_bytes.restype = c_size_t
     core.rankwise_instruction_set.restype = ctypes.c_char_p
+    core.rankwise_hold_progress.restype = c_void_p
+    core.rankwise_take_timeline.restype = ctypes.c_char_p
     return core
 
 
@@ -60,8 +86,6 @@ class Channel:
             team.size,
             (c_int32 * team.size)(*(member.rank for member in team.members)),
             CROWDED_SPIN_SECONDS if team.crowded else SPIN_SECONDS,
-            team.settings.stall_warning,
-            team.settings.timeout,
         )
         self._id = c_uint64()
         self.host_table = Table()
@@ -74,9 +98,33 @@ class Channel:
             byref(self.host_table),
         )
         self.id = self._id.value
+        members_by_channel[self.id] = team.key, tuple(member.rank for member in team.members)
+        self._progress = c_void_p(library().rankwise_hold_progress(self._id))
+        self._stop_watching = team.have_watched(self)
 
     def attach_vendor(self, table: Table) -> None:
         call_native(library().rankwise_attach_vendor, self._id, byref(table))
+
+    def attach_hierarchy(
+        self, layout: NodeLayout, rank: int, node: "Channel", lane: "Channel | None"
+    ) -> None:
+        place, size = layout.node.index(rank), len(layout.node)
+        native = _NodeLayout(place, size, layout.lanes, layout.nodes, layout.weight)
+        ids = node._id, lane._id if lane else c_uint64()
+        call_native(library().rankwise_attach_hierarchy, self._id, byref(native), *ids)
+
+    def sample(self) -> Activity:
+        sample = _Sample()
+        library().rankwise_sample(self._progress, byref(sample))
+        title, source, failure = (
+            text.decode(errors="replace") for text in (sample.title, sample.source, sample.failure)
+        )
+        timeout = sample.timeout_seconds if sample.timeout_seconds >= 0 else None
+        call = Unfinished(sample.opening, title, source, sample.thread, timeout)
+        return Activity(sample.steps, sample.openings, call if sample.is_busy else None, failure)
+
+    def fail(self, cause: Cause, report: str) -> None:
+        library().rankwise_fail(self._progress, cause.value, report.encode(errors="replace"))
 
     def count_refusal(self) -> None:
         call_native(library().rankwise_count_refusal, self._id)
@@ -85,6 +133,8 @@ class Channel:
         """Returns whether a call had failed half-way."""
         was_broken = c_bool()
         call_native(library().rankwise_close, self._id, byref(was_broken))
+        self._stop_watching()
+        library().rankwise_release_progress(self._progress)
         return was_broken.value
 
 

@@ -1,6 +1,7 @@
 """The sets of ranks that collectives run in."""
 
 import operator
+import os
 from collections.abc import Iterable
 from types import TracebackType
 from typing import Any, SupportsIndex
@@ -8,7 +9,8 @@ from typing import Any, SupportsIndex
 from devices import ConfigurationError, Team
 from devices.errors import name_camps, name_ranks
 from devices.lifecycle import active_session
-from devices.transports import Transports, open_host_transport, open_vendor_transport
+from devices.transports import Transports, open_host_transport
+from devices.workers import check_is_rank
 
 from .core import Channel
 from .transport import Transport
@@ -62,6 +64,9 @@ class Link:
         self.is_settled = True
         self.has_traced = False
         self.has_accelerator = active_session().backend.exclusive
+        if (stages := transports.stages) is not None:
+            lane = stages.lane and stages.lane.host.channel
+            self.channel.attach_hierarchy(stages.layout, team.rank, stages.node.host.channel, lane)
         self.attach_vendor()
         _links[self.channel.id] = self
 
@@ -69,6 +74,8 @@ class Link:
         self.vendor: Transport | None = self.transports.vendor if self.size > 1 else None
         if self.vendor is not None:
             self.channel.attach_vendor(self.vendor.table)
+        if (stages := self.transports.stages) is not None and stages.node.vendor is not None:
+            stages.node.host.channel.attach_vendor(stages.node.vendor.table)
 
     def close(self) -> None:
         if self.is_open:
@@ -91,6 +98,15 @@ _links: dict[int, Link] = {}
 _world: Link | None = None
 
 
+def _disown_links() -> None:
+    """A forked child shares its parent's windows and sockets, and must never touch them."""
+    for link in _links.values():
+        link.is_open = False
+
+
+os.register_at_fork(after_in_child=_disown_links)
+
+
 def link_of(group: Group | None) -> Link:
     """This rank's link to `group`, where None is all ranks."""
     if group is None:
@@ -104,6 +120,7 @@ def link_of(group: Group | None) -> Link:
             "Guard the call with `if group.rank is not None:`."
         )
     if not link.is_open:
+        check_is_rank()
         raise ValueError(f"{group} is closed. Make another with collectives.new_group().")
     return link
 
@@ -134,8 +151,8 @@ def new_group(ranks: Iterable[SupportsIndex]) -> Group:
     """A group of these global ranks. Every rank of the job calls this, with the same ranks."""
     from .objects import allgather_object
 
-    session = active_session()
     world = link_of(None)
+    session = active_session()
     with world:
         members = _checked_ranks(ranks, world.size)
     # On the same channel as all other calls, so that a rank which is elsewhere gets an error.
@@ -151,7 +168,7 @@ def new_group(ranks: Iterable[SupportsIndex]) -> Group:
     transports = open_host_transport(team)
     try:
         if world.vendor is not None and team.size > 1:
-            transports.vendor = open_vendor_transport(team, [world.vendor.name])
+            transports.add_vendor([world.vendor.name])
     except ConfigurationError:
         transports.close()
         raise

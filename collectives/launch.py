@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import cache
+from threading import get_ident
 from typing import Any
 
 import numpy as np
@@ -11,9 +13,12 @@ from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import core
 from tensorflow.python.eager.context import context as _context
 from tensorflow.python.framework import op_def_library
+from tensorflow.python.util import tf_stack
+
+from devices.source_lines import script_line
 
 from . import core as native
-from . import order, xla
+from . import order, threads, xla
 from .groups import Group, Link, link_of, settle
 from .plans import Plan
 from .transport import call_native
@@ -62,6 +67,10 @@ def _prepared(device_name: str) -> str:
 def _launch(plan: Plan, values: Sequence[tf.Tensor], splits: tf.Tensor | None) -> list[tf.Tensor]:
     forward = gradient_of.get()
     is_eager = _context().executing_eagerly()
+    if not is_eager:
+        plan = replace(plan, source=_traced_line())
+    elif get_ident() != threads.MAIN_THREAD:
+        threads.name_eager_caller(plan.signature.name)
     if is_eager and splits is None and forward is None and pywrap_tfe.TFE_Py_TapeSetIsEmpty():
         return _execute(PLAIN_OP, plan.eager_tensor, values) or []
     if xla.is_compiling():
@@ -75,6 +84,11 @@ def _launch(plan: Plan, values: Sequence[tf.Tensor], splits: tf.Tensor | None) -
     if plan.is_on_device:
         results = _finished(plan, results)
     return results if splits is None else [*results, received]
+
+
+def _traced_line() -> str:
+    frames = list(tf_stack.extract_stack())  # which, unlike Python's, sees through AutoGraph
+    return script_line((each.filename, each.lineno) for each in frames[::-1]) or "a tf.function"
 
 
 def _on_host(value: object) -> tf.Tensor:

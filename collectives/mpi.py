@@ -3,17 +3,17 @@
 import mmap
 
 from devices import ConfigurationError, Team
+from devices.exits import abort_at_exit
 from devices.log import logger
-from devices.mpi import abort_at_exit, library_name
+from devices.mpi import library_name
 
-from . import core
+from . import core, timeline
 from .transport import NativeTransport
 from .window import FOLDER, address_of, share_window
 
 
 class MpiTransport(NativeTransport):
     name = "mpi"
-    hierarchical = False
 
     def __init__(self, team: Team) -> None:
         super().__init__(team)
@@ -26,6 +26,8 @@ class MpiTransport(NativeTransport):
             self._window = self._try_shared_memory()
         self.channel = core.Channel(self.team, address_of(self._window) if self._window else None)
         self.table = self.channel.host_table
+        if self.team.is_whole_job:
+            timeline.record(self.team, self.team.settings.timeline)
 
     def supports(self, operation: str, dtype: str, op: str | None) -> bool:
         return True
@@ -41,6 +43,8 @@ class MpiTransport(NativeTransport):
         if channel is not None and channel.close() and self.team.size > 1:
             # Some rank is out of step or gone, and MPI_Finalize would wait for it for ever.
             abort_at_exit()
+        if channel is not None and self.team.is_whole_job:
+            timeline.finish()
         if self._window is not None:
             self._window.close()
             self._window = None

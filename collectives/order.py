@@ -18,6 +18,8 @@ import tensorflow as tf
 from tensorflow.python.framework.func_graph import FuncGraph
 from tensorflow.python.ops.handle_data_util import get_resource_handle_data
 
+from . import threads
+
 # Every alias of a handle carries its variable's shape, so an odd shape identifies the token. A
 # script's variable of this shape would merely be ordered too.
 TOKEN_SHAPE = (1,) * 7
@@ -32,6 +34,7 @@ def token() -> tf.Variable:
             _token = tf.Variable(tf.zeros(TOKEN_SHAPE), trainable=False, name="rankwise_order")
         FuncGraph.capture = _capturing_from_forward_graph(FuncGraph.capture)
         FuncGraph._create_op_internal = _chaining(FuncGraph._create_op_internal)
+        threads.track_functions(_token.handle)
     return _token
 
 

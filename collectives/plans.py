@@ -12,11 +12,32 @@ import tensorflow as tf
 from .groups import Group, Link, group_of_channel
 from .transport import DTYPE_NAMES, DTYPES, METHODS, REDUCE_OPS
 
-OPERATIONS = (*METHODS, "barrier")
+OPERATIONS = (*METHODS, "barrier", "join")
+NEVER = 2**64 - 1
 
-_HEADER = struct.Struct("=Q8sddd8i")
+_HEADER = struct.Struct("=Q8sdddQ10i")
+HEADER_BYTES = _HEADER.size
 
 Fields = tuple[tuple[str, object], ...]
+
+
+class _Header(NamedTuple):
+    channel: int
+    signature: bytes
+    prescale: float
+    postscale: float
+    timeout: float
+    hierarchy_from: int
+    operation: int
+    op: int
+    compression: int
+    root: int
+    carrier: int
+    stands_in: int
+    title_bytes: int
+    fields_bytes: int
+    labels_bytes: int
+    source_bytes: int
 
 
 class Signature(NamedTuple):
@@ -47,6 +68,12 @@ class Plan:
     postscale: float = 1.0
     root: int = 0
     timeout: float | None = None
+    hierarchy_from: int = NEVER
+    """The fewest bytes for which an allreduce goes in stages."""
+    stands_in: bool = False
+    """Whether a rank that has joined brings zeros to the others' call."""
+    source: str = ""
+    """Where in the script a tf.function's call was traced."""
 
     @cached_property
     def is_on_device(self) -> bool:
@@ -63,6 +90,7 @@ class Plan:
                 self.signature.title,
                 "".join(f"{key}\t{value}\n" for key, value in (*fields, ("route", route))),
                 "\n".join(self.labels),
+                self.source,
             )
         ]
         header = _HEADER.pack(
@@ -71,11 +99,13 @@ class Plan:
             self.prescale,
             self.postscale,
             -1 if self.timeout is None else self.timeout,
+            self.hierarchy_from,
             OPERATIONS.index(self.operation),
             REDUCE_OPS.index(self.op),
             DTYPES.get(self.compression or "", 0),
             self.root,
             self.uses_vendor + self.is_on_device,
+            self.stands_in,
             *map(len, texts),
         )
         return np.frombuffer(b"".join([header, *texts]), np.uint8)
@@ -110,16 +140,31 @@ class RecordedPlan(NamedTuple):
 
 def decode(array: "np.typing.NDArray[np.uint8]") -> RecordedPlan:
     encoded = array.tobytes()
-    channel, _, prescale, postscale, _, operation, op, compression, root, _, title_bytes, *_ = (
-        _HEADER.unpack_from(encoded)
-    )
+    header = _Header(*_HEADER.unpack_from(encoded))
     return RecordedPlan(
-        group_of_channel(channel),
-        encoded[_HEADER.size :][:title_bytes].decode(),
-        OPERATIONS[operation],
-        REDUCE_OPS[op],
-        DTYPE_NAMES.get(compression),
-        prescale,
-        postscale,
-        root,
+        group_of_channel(header.channel),
+        encoded[HEADER_BYTES:][: header.title_bytes].decode(),
+        OPERATIONS[header.operation],
+        REDUCE_OPS[header.op],
+        DTYPE_NAMES.get(header.compression),
+        header.prescale,
+        header.postscale,
+        header.root,
+    )
+
+
+def stand_in_for(encoded_header: bytes, link: Link, signature: Signature) -> Plan:
+    """The plan with which this rank takes part in the allreduce that a peer has planned."""
+    header = _Header(*_HEADER.unpack(encoded_header))
+    return Plan(
+        link,
+        signature,
+        "allreduce",
+        uses_vendor=header.carrier > 0,
+        op=REDUCE_OPS[header.op],
+        compression=DTYPE_NAMES.get(header.compression),
+        prescale=header.prescale,
+        postscale=header.postscale,
+        hierarchy_from=header.hierarchy_from,
+        stands_in=True,
     )

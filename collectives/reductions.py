@@ -23,7 +23,7 @@ from .arguments import (
 from .groups import Group, Link, link_of
 from .launch import launch, ready_link
 from .plans import Plan, Signature
-from .routing import Route, reduction_route, stays_on_host
+from .routing import STAGES_FROM_BYTES, Route, allreduce_route, reduction_route, stays_on_host
 from .tracing import unconverted
 from .transport import DTYPES, REDUCE_OPS, Transport
 
@@ -41,6 +41,8 @@ class _Step(NamedTuple):
     plan: Plan
     indices: list[int]
     routes: list[Route]
+    is_emulated: bool = False
+    """Whether TensorFlow ops scale and convert the values, in place of the core."""
 
 
 @unconverted
@@ -86,7 +88,7 @@ def allreduce(
         whole, steps, sparse_indices = _plan_allreduce(
             link, link.vendor, layout, op, compression, prescale, postscale, name
         )
-    if shortcut and link.is_settled and not steps[0].plan.uses_vendor:
+    if shortcut and link.is_settled and not steps[0].is_emulated:
         if len(_shortcuts) >= _CACHED_PLANS:
             _shortcuts.clear()
         _shortcuts[shortcut] = steps[0].plan
@@ -117,7 +119,8 @@ def _plan_allreduce(
     signature = Signature("allreduce", name, (*options.items(), *layout.fields()))
     whole = Plan(link, signature, "allreduce", (), False, op, compression, prescale, postscale)
 
-    batches: dict[tuple[bool, str], dict[int, Route]] = {}
+    hierarchical = link.transports.hierarchical
+    batches: dict[tuple[object, ...], dict[int, Route]] = {}
     sparse_indices = []
     for index, kind in enumerate(layout.kinds):
         if kind is None:
@@ -126,10 +129,15 @@ def _plan_allreduce(
         if isinstance(kind, Sparse):
             sparse_indices.append(index)
         else:
-            way = reduction_route(vendor, "allreduce", kind.name, op, compression)
-            batches.setdefault((way.uses_vendor, way.wire_op), {})[index] = way
+            way = allreduce_route(vendor, hierarchical, kind.name, op, compression)
+            is_widened = not way.uses_vendor and way.wire_dtype != kind.name
+            batch = way.uses_vendor, way.wire_op, way.in_stages, is_widened
+            batches.setdefault(batch, {})[index] = way
 
-    steps = [_step(whole, routes, tuple(map(layout.label, routes))) for routes in batches.values()]
+    steps = [
+        _step(whole, routes, tuple(map(layout.label, routes)), bool(is_widened))
+        for (*_, is_widened), routes in batches.items()
+    ]
     if not steps and not sparse_indices:
         steps = [_Step(whole, [], [])]  # nothing to send, but a peer may think otherwise
     return whole, steps, sparse_indices
@@ -150,18 +158,29 @@ def _check_leaf(kind: Any, label: str, whole: Plan) -> None:
         )
 
 
-def _step(whole: Plan, routes: dict[int, Route], labels: tuple[str, ...]) -> _Step:
+def _step(
+    whole: Plan, routes: dict[int, Route], labels: tuple[str, ...], is_widened: bool = False
+) -> _Step:
     way = next(iter(routes.values()))
-    plan = replace(whole, labels=labels)
-    if way.uses_vendor:
-        plan = Plan(whole.link, whole.signature, whole.operation, labels, True, way.wire_op)
-    return _Step(plan, list(routes), list(routes.values()))
+    plan = replace(whole, labels=labels, uses_vendor=way.uses_vendor, op=way.wire_op)
+    if way.in_stages:
+        plan = replace(plan, hierarchy_from=_stages_from_bytes(whole.link))
+    if way.uses_vendor or is_widened:
+        plan = replace(plan, compression=None)
+    is_scaled = (whole.prescale, whole.postscale) != (1, 1)
+    if is_emulated := way.uses_vendor or is_widened or (way.in_stages and is_scaled):
+        plan = replace(plan, prescale=1.0, postscale=1.0)
+    return _Step(plan, list(routes), list(routes.values()), is_emulated)
+
+
+def _stages_from_bytes(link: Link) -> int:
+    return 0 if link.team.settings.hierarchical else STAGES_FROM_BYTES
 
 
 def _reduce(
     step: _Step, values: list[tf.Tensor], whole: Plan, splits: tf.Tensor | None = None
 ) -> list[tf.Tensor]:
-    if not step.plan.uses_vendor:
+    if not step.is_emulated:
         return launch(step.plan, values, splits)
     ranks = whole.link.size
     sent = [
@@ -220,14 +239,22 @@ def route(dtype: Any, op: str = "sum", *, group: Group | None = None) -> str:
         name = dtype
     check_choice("dtype", name, DTYPES)
 
-    way = reduction_route(link.vendor, "allreduce", name, op)
-    carrier = link.vendor if way.uses_vendor and link.vendor else link.transports.host
+    way = allreduce_route(link.vendor, link.transports.hierarchical, name, op)
+    carrier = link.transports.carrier(way.uses_vendor)
     text = f"{name} {op}: {carrier.describe()}"
     if link.size == 1:
         return text
+    if way.in_stages and (stages := link.transports.stages):
+        within = stages.node.carrier(way.uses_vendor).describe()
+        staged = (
+            f"hierarchical, {within} within nodes and {link.transports.host.describe()} between"
+        )
+        if smallest := _stages_from_bytes(link):
+            staged = f"{carrier.describe()} below {smallest >> 10} KiB, else {staged}"
+        text = f"{name} {op}: {staged}"
     if (way.wire_dtype, way.wire_op) != (name, op):
         text += f" as a {way.wire_dtype} {way.wire_op}"
-    if carrier.on_device:
+    if carrier.on_device and not way.in_stages:
         text += ", stays on the device"
     else:
         text += ", staged through host memory" if link.has_accelerator else ", in host memory"

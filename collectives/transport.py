@@ -24,6 +24,7 @@ DTYPES = {
 DTYPE_NAMES = {number: name for name, number in DTYPES.items()}
 REDUCE_OPS = ("sum", "mean", "min", "max", "product")
 METHODS = ("allreduce", "reducescatter", "broadcast", "allgather", "alltoall")
+COPIES = ("to_host", "from_host")
 ERROR_BYTES = 1024
 
 
@@ -48,9 +49,13 @@ _CMethod = ctypes.CFUNCTYPE(ctypes.c_int, c_void_p, POINTER(_CTransfer), c_void_
 
 
 class Table(ctypes.Structure):
-    """A `rankwise::TransportTable`: the five operations as C function pointers."""
+    """A `rankwise::TransportTable`: the operations as C function pointers."""
 
-    _fields_ = (("self", c_void_p), *((name, _CMethod) for name in METHODS), ("wait", c_void_p))
+    _fields_ = (
+        ("self", c_void_p),
+        *((name, _CMethod) for name in (*METHODS, *COPIES)),
+        ("wait", c_void_p),
+    )
 
 
 def call_native(function: Any, *arguments: object) -> None:
@@ -88,6 +93,8 @@ class Transport(ABC):
     name: ClassVar[str]
     on_device: ClassVar[bool] = False
     """Whether addresses are in the memory of `team.own.device`, and not the host's."""
+    copies: ClassVar[bool] = False
+    """Whether it has `to_host` and `from_host`, which the hierarchy needs on a device."""
     xla_platform: ClassVar[str | None] = None
     """XLA's name for that device, if compiled code may call the transport with its stream."""
 
@@ -117,7 +124,8 @@ class Transport(ABC):
         """Fills `recv` on every rank, the root too."""
 
     @abstractmethod
-    def allgather(self, buffer: Buffer, counts: Sequence[int], stream: int) -> None: ...
+    def allgather(self, buffer: Buffer, counts: Sequence[int], stream: int) -> None:
+        """`send` may be this rank's own place in `recv`."""
 
     @abstractmethod
     def alltoall(
@@ -128,6 +136,14 @@ class Transport(ABC):
     def close(self) -> None:
         """Frees everything without waiting for peers, also if `connect` failed or never ran."""
 
+    def to_host(self, buffers: Sequence[Buffer]) -> None:
+        """Copies results of this transport from `send`, on the device, to `recv`."""
+        raise NotImplementedError
+
+    def from_host(self, buffers: Sequence[Buffer]) -> None:
+        """Copies from `send` to `recv`, on the device."""
+        raise NotImplementedError
+
     def describe(self) -> str:
         """A few words for the placement table and `collectives.route`."""
         return self.name
@@ -135,23 +151,28 @@ class Transport(ABC):
     @cached_property
     def table(self) -> Table:
         """What the core calls. This one calls back into the methods above, taking the GIL."""
-        return Table(None, *(_CMethod(partial(self._serve, name)) for name in METHODS))
+        methods = (_CMethod(partial(self._serve, name)) for name in (*METHODS, *COPIES))
+        return Table(None, *methods)
 
-    def _serve(self, method: str, _: int, pointer: Any, error: int) -> int:
-        transfer = pointer.contents
+    def _dispatch(self, method: str, transfer: _CTransfer) -> None:
         buffers = [
             Buffer(each.send or 0, each.recv or 0, each.count, DTYPE_NAMES[each.dtype])
             for each in (transfer.buffers[: transfer.buffer_count] if transfer.buffers else ())
         ]
-        arguments = [buffers if method in ("allreduce", "broadcast") else buffers[0]]
-        for counts in (transfer.send_counts, transfer.recv_counts):
-            if counts:
-                arguments.append(counts[: self.team.size])
-        extra = {"broadcast": [transfer.root]}.get(method, [])
-        if method in ("allreduce", "reducescatter"):
-            extra = [REDUCE_OPS[transfer.op]]
+        op, stream, ranks = REDUCE_OPS[transfer.op], transfer.stream or 0, self.team.size
+        if method in COPIES:
+            getattr(self, method)(buffers)
+        elif method in ("allreduce", "broadcast"):
+            getattr(self, method)(buffers, op if method == "allreduce" else transfer.root, stream)
+        else:
+            tables = [each for each in (transfer.send_counts, transfer.recv_counts) if each]
+            for row, buffer in enumerate(buffers):
+                counts = [table[row * ranks : (row + 1) * ranks] for table in tables]
+                getattr(self, method)(buffer, *counts, *[op] * (method == "reducescatter"), stream)
+
+    def _serve(self, method: str, _: int, pointer: Any, error: int) -> int:
         try:
-            getattr(self, method)(*arguments, *extra, transfer.stream or 0)
+            self._dispatch(method, pointer.contents)
         except BaseException as failure:  # ctypes would print it and report success
             text = describe_exception(failure).encode()[: ERROR_BYTES - 1] + b"\0"
             ctypes.memmove(error, text, len(text))
@@ -181,6 +202,12 @@ class NativeTransport(Transport):
     ) -> None:
         counts = {"send_counts": _array(send_counts), "recv_counts": _array(recv_counts)}
         self._call("alltoall", [buffer], stream, **counts)
+
+    def to_host(self, buffers: Sequence[Buffer]) -> None:
+        self._call("to_host", buffers, 0)
+
+    def from_host(self, buffers: Sequence[Buffer]) -> None:
+        self._call("from_host", buffers, 0)
 
     def _call(self, method: str, buffers: Sequence[Buffer], stream: int, **fields: object) -> None:
         structs = [_CBuffer(*each[:3], DTYPES[each.dtype]) for each in buffers]

@@ -54,7 +54,7 @@ class Context:
     @property
     def hierarchical(self) -> bool:
         """Whether an allreduce may be split into stages within and between nodes."""
-        return bool(self._session.transports.host.hierarchical)
+        return self._session.transports.hierarchical
 
     @property
     def device(self) -> Device | None:
@@ -62,5 +62,7 @@ class Context:
         return self._session.team.own.device
 
     def __repr__(self) -> str:
-        names = [name for name, value in vars(Context).items() if isinstance(value, property)]
-        return f"Context({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
+        return f"Context({', '.join(f'{name}={getattr(self, name)!r}' for name in PROPERTIES)})"
+
+
+PROPERTIES = tuple(name for name, value in vars(Context).items() if isinstance(value, property))

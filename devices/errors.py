@@ -23,6 +23,12 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"rank {listed}" if len(ordered) == 1 else f"ranks {listed}"
 
 
+def name_ranks_and_hosts(ranks: Iterable[int], hosts: Iterable[str]) -> str:
+    """`ranks 0-2 (gpu-07, gpu-08)`."""
+    distinct = list(dict.fromkeys(hosts))
+    return f"{name_ranks(ranks)} ({', '.join(distinct[:4])}{', ...' if distinct[4:] else ''})"
+
+
 def ranks_by_value(pairs: Iterable[tuple[int, Value]]) -> dict[Value, list[int]]:
     camps: dict[Value, list[int]] = {}
     for rank, value in pairs:

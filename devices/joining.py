@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
-from . import mpi, registry
+from . import log, mpi, registry
 from .backend import Device, Status
 from .errors import ConfigurationError
 from .launchers import BLAUNCH, Launch, own_launch
@@ -15,7 +15,7 @@ from .log import logger
 from .mpi_library import load_library
 from .selection import canonical_name, probe
 from .session import Session
-from .settings import read_settings
+from .settings import read_settings, settings_for_meeting
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -42,7 +42,9 @@ def join(comm: "Intracomm | None", arguments: Mapping[str, object], pin: bool) -
             f"{', '.join(early)} had to be set before MPI started, from the local rank that "
             f"{launch.launcher.name} gave in {launch.launcher.local_rank}."
         )
-    parent = mpi.find_communicator(comm)
+    settings = settings_for_meeting(os.environ, **arguments)
+    log.configure(settings.log_level)
+    parent = mpi.find_communicator(comm, settings)
     try:
         session = Session(parent, arguments, pin)
     except ConfigurationError as error:

@@ -1,14 +1,14 @@
 """The process's one session: starting it, asking about it and ending it."""
 
 import atexit
-import os
 import threading
 from typing import TYPE_CHECKING
 
-from . import registry
+from . import exits, registry, workers
 from .context import Context
 from .errors import ConfigurationError
 from .joining import join
+from .launchers import own_launch
 from .selection import canonical_name
 from .session import Session
 from .settings import read_settings
@@ -16,8 +16,11 @@ from .settings import read_settings
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
+_NOT_INITIALIZED = "Rankwise is not initialized. Call devices.initialize() first, on every rank."
+
 _lock = threading.RLock()
 _session: Session | None = None
+_context: Context | None = None
 
 
 def initialize(
@@ -32,7 +35,8 @@ def initialize(
     """Joins the job, pins this rank's device and opens the transport. Every rank must call it.
 
     An argument beats its `RANKWISE_*` variable. A repeat call returns the same context, or raises
-    if it asks for something else.
+    if it asks for something else. In a process that a rank has started, it only returns that rank's
+    context.
 
     Args:
         backend: `auto`, `cuda`, `gaudi`, `xpu`, `cpu`, or a plugin's name.
@@ -45,46 +49,55 @@ def initialize(
     Raises:
         ConfigurationError: on every rank, whichever of them is at fault.
     """
-    global _session
+    global _session, _context
     arguments: dict[str, object] = {
         "backend": backend,
         "transport": transport,
         "hierarchical": hierarchical,
         "memory_growth": memory_growth,
     }
+    if workers.is_worker():
+        _context = _context or workers.parents_context()
+        return current()
     with _lock:
         if _session is not None:
             _check_repeat(_session, arguments, pin, comm)
             return _session.context
         _session = join(comm, arguments, bool(pin))
-        atexit.register(_shutdown_at_exit, os.getpid())
-        return _session.context
+        _context = _session.context
+        workers.mark_children(_context, is_launched=own_launch() is not None)
+        atexit.register(_shutdown_at_exit)
+        return _context
 
 
 def shutdown() -> None:
     """Closes all groups and transports. MPI stays up, so `initialize` can be called again."""
-    global _session
+    global _session, _context
+    if workers.is_worker():  # which must not leave the job in its parent's name
+        return
     with _lock:
-        session, _session = _session, None
+        session, _session, _context = _session, None, None
         if session is not None:
             atexit.unregister(_shutdown_at_exit)
+            workers.forget_session()
             session.cleanups.close()
 
 
 def is_initialized() -> bool:
-    return _session is not None
+    return _context is not None
 
 
 def active_session() -> Session:
+    workers.check_is_rank()
     if _session is None:
-        raise ConfigurationError(
-            "Rankwise is not initialized. Call devices.initialize() first, on every rank."
-        )
+        raise ConfigurationError(_NOT_INITIALIZED)
     return _session
 
 
 def current() -> Context:
-    return active_session().context
+    if _context is None:
+        raise ConfigurationError(_NOT_INITIALIZED)
+    return _context
 
 
 def rank() -> int:
@@ -103,8 +116,8 @@ def local_size() -> int:
     return current().local_size
 
 
-def _shutdown_at_exit(pid: int) -> None:
-    if os.getpid() == pid:  # a forked child must not leave the job in its parent's name
+def _shutdown_at_exit() -> None:
+    if not exits.is_failing():  # then the job is aborted, and closing could only wait
         shutdown()
 
 

@@ -1,26 +1,33 @@
-"""Starting MPI, and ending a job through it."""
+"""Starting MPI."""
 
-import atexit
+import ctypes
 import os
 import sys
-import time
-from types import TracebackType
-from typing import TYPE_CHECKING, NoReturn
+from contextlib import closing
+from typing import TYPE_CHECKING
 
+import mpi4py
+
+from . import exits
 from .errors import ConfigurationError
 from .launch_checks import check_before_start, check_world
 from .launchers import own_launch
 from .mpi_library import load_library
+from .settings import Settings
+from .team import INITIALIZE
+from .watch import Steps, Watch
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 
-def find_communicator(given: object) -> "Intracomm | None":
+def find_communicator(given: object, settings: Settings) -> "Intracomm | None":
     """The ranks of the job, or None for a lone process. Starts MPI if there is a launcher."""
     launch = own_launch()
     if given is None and launch is None and "mpi4py.MPI" not in sys.modules:
         return None
+    if "mpi4py.MPI" not in sys.modules:
+        mpi4py.rc.finalize = False  # `exits` does that, and never in a forked child
     try:
         library = load_library()
     except (ImportError, RuntimeError) as error:
@@ -29,16 +36,15 @@ def find_communicator(given: object) -> "Intracomm | None":
             f"This process was started by {starter}, but no MPI library can be loaded. Load your "
             f"cluster's MPI module, or run `pip install mpich`. mpi4py says: {error}"
         ) from None
-    from mpi4py import MPI, rc
+    from mpi4py import MPI
 
     if MPI.Is_finalized():
         raise ConfigurationError("MPI has been finalised. Remove the MPI.Finalize() call above.")
-    if not MPI.Is_initialized():
+    if we_start_it := not MPI.Is_initialized():
         if launch:
             check_before_start(launch, library, os.environ)
-        MPI.Init_thread(MPI.THREAD_MULTIPLE)
-        _exit.must_finalize = rc.finalize is None  # the script turned mpi4py's own start off
-    _exit.arm()
+        _start(settings)
+    exits.take_charge(must_finalize=we_start_it)
     if MPI.Query_thread() < MPI.THREAD_SERIALIZED:
         raise ConfigurationError(
             "MPI was started for the main thread only, but collectives run on TensorFlow's "
@@ -59,54 +65,15 @@ def library_name() -> str:
     return str(load_library())
 
 
-def abort(exit_code: int) -> NoReturn:
-    """Ends every rank. A normal exit would wait in MPI_Finalize for ranks that wait for us."""
+def _start(settings: Settings) -> None:
+    """MPI waits here for every rank. mpi4py would hold the GIL meanwhile, and so stop the watch."""
     from mpi4py import MPI
 
-    sys.stdout.flush()
-    sys.stderr.flush()
-    time.sleep(0.2)  # the launcher drops output that it has not forwarded yet
-    MPI.COMM_WORLD.Abort(exit_code)
-    os._exit(exit_code)
-
-
-def abort_at_exit() -> None:
-    """Makes this process end the whole job, as a failure, when it exits."""
-    _exit.must_abort = True
-
-
-class _Exit:
-    """How a process that has joined an MPI job leaves it."""
-
-    must_abort = False
-    must_finalize = False
-    _pid: int | None = None
-
-    def arm(self) -> None:
-        if self._pid is None:
-            self._pid = os.getpid()
-            self._report, sys.excepthook = sys.excepthook, self._on_exception
-            atexit.register(self._on_exit)
-
-    def _on_exception(
-        self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None
-    ) -> None:
-        self._report(kind, error, traceback)
-        if self._has_peers():
-            abort(130 if isinstance(error, KeyboardInterrupt) else 1)
-
-    def _on_exit(self) -> None:
-        from mpi4py import MPI
-
-        if self.must_abort and self._has_peers():
-            abort(1)
-        if self.must_finalize and os.getpid() == self._pid and not MPI.Is_finalized():
-            MPI.Finalize()
-
-    def _has_peers(self) -> bool:
-        from mpi4py import MPI
-
-        return os.getpid() == self._pid and not MPI.Is_finalized() and MPI.COMM_WORLD.size > 1
-
-
-_exit = _Exit()
+    steps = Steps()
+    with closing(Watch(settings)) as watch, steps.waiting(INITIALIZE):
+        watch.add((), [0], 0, steps)
+        start = ctypes.CDLL(MPI.__file__).MPI_Init_thread
+        if code := start(None, None, MPI.THREAD_MULTIPLE, ctypes.byref(ctypes.c_int())):
+            raise ConfigurationError(f"{library_name()} failed to start, with error code {code}.")
+    for comm in (MPI.COMM_WORLD, MPI.COMM_SELF):
+        comm.Set_errhandler(MPI.ERRORS_RETURN)  # as mpi4py does, to raise exceptions

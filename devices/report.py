@@ -16,7 +16,8 @@ def placement_table(team: Team, transports: Transports) -> str:
     ]
     lines = [
         f"{_count(team.size, 'rank')} on {_count(len(nodes), 'node')}, "
-        f"collectives: {(transports.vendor or transports.host).describe()}",
+        f"collectives: {(transports.vendor or transports.host).describe()}"
+        + (", hierarchical allreduce" if transports.hierarchical else ""),
         tabulate(rows, headers=("rank", "node", "host", "device"), disable_numparse=True),
     ]
     if team.size > MOST_ROWS:

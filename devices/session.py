@@ -14,7 +14,13 @@ from .cores import cpu_quota, share_of_cores
 from .errors import ConfigurationError, name_camps
 from .report import placement_table
 from .selection import Selection, choose, select_backend
-from .settings import VARIABLES, Settings, read_settings, unknown_variable_warnings, variable_of
+from .settings import (
+    VARIABLES,
+    read_settings,
+    settings_for_meeting,
+    unknown_variable_warnings,
+    variable_of,
+)
 from .team import Team
 
 if TYPE_CHECKING:
@@ -48,11 +54,7 @@ class Session:
     def _meet(
         self, comm: "Intracomm | None", arguments: Mapping[str, object], cleanups: ExitStack
     ) -> None:
-        try:
-            settings = read_settings(os.environ, **arguments)
-        except ConfigurationError:
-            settings = Settings()  # enough to reach the others and tell them, just below
-        log.configure(settings.log_level)
+        settings = settings_for_meeting(os.environ, **arguments)
         self.team = Team.gather(comm, settings)
         cleanups.callback(self.team.close)
         self.team.together(lambda: read_settings(os.environ, **arguments))
@@ -129,7 +131,7 @@ class Session:
             placement.check_distinct(self.team.members)
 
     def _open_vendor_transport(self, preferred: Sequence[str]) -> None:
-        self.transports.vendor = transports.open_vendor_transport(self.team, preferred)
+        self.transports.add_vendor(preferred)
         self.is_settled = True
         if self.team.rank == 0:
             log.logger.info("%s", placement_table(self.team, self.transports))

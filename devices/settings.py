@@ -115,6 +115,14 @@ def read_settings(environ: Mapping[str, str], **arguments: object) -> Settings:
     return Settings(**values, sources=sources)
 
 
+def settings_for_meeting(environ: Mapping[str, str], **arguments: object) -> Settings:
+    """The defaults in place of invalid settings: enough to reach the other ranks and tell them."""
+    try:
+        return read_settings(environ, **arguments)
+    except ConfigurationError:
+        return Settings()
+
+
 def unknown_variable_warnings(environ: Mapping[str, str]) -> list[str]:
     prefix = "RANKWISE_"
     known = [variable_of(setting).removeprefix(prefix) for setting in VARIABLES]

@@ -6,21 +6,26 @@ import socket
 import time
 from array import array
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar, cast
 
-from . import mpi
 from .backend import Device
-from .errors import ConfigurationError, describe_exception, name_ranks, ranks_by_value
+from .errors import ConfigurationError, describe_exception, name_ranks_and_hosts, ranks_by_value
 from .log import logger
+from .post import Post
 from .settings import Settings
+from .watch import Steps, Watch, Watched
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm, Request
 
 T = TypeVar("T")
+
+INITIALIZE = "devices.initialize()"
+_SETTING_UP = f"Setting up, in {INITIALIZE} or new_group(),"
 
 
 @dataclass(frozen=True)
@@ -56,31 +61,54 @@ class Team:
         self._shared_error: Exception | None = None
         self.crowded = False
         """Whether this machine has more ranks than cores for them."""
+        self.watch: Watch | None = None
+        """The whole job's. None where there is nobody to wait for."""
+        self.key: tuple[int, ...] = ()
+        """Names this team on all its members. The whole job's is empty."""
+        self._serials = count()
+        self._steps = Steps()
+        self._cleanups = ExitStack()
 
     @classmethod
     def gather(cls, parent: "Intracomm | None", settings: Settings) -> "Team":
         """Everyone in `parent`."""
-        team = cls(None, settings)
-        node = 0
-        if parent is not None and parent.size > 1:
+        team = cls(parent if parent is not None and parent.size > 1 else None, settings)
+        node, spare = 0, None
+        if team.comm is not None:
             from mpi4py import MPI
 
-            comm, request = parent.Idup()
-            team._wait(request)
-            team = cls(comm, settings)
-            local = comm.Split_type(MPI.COMM_TYPE_SHARED, key=comm.rank)
-            node = local.bcast(comm.rank)
-            local.Free()
+            team.watch = Watch(settings)
+            team._cleanups.callback(team.watch.close)
+            team._cleanups.callback(team.watch.add((), range(team.size), team.rank, team._steps))
+            with team._steps.waiting(INITIALIZE):
+                team.comm = team.comm.Dup()
+                local = team.comm.Split_type(MPI.COMM_TYPE_SHARED, key=team.rank)
+                node = local.bcast(team.rank)
+                local.Free()
+                if MPI.Query_thread() == MPI.THREAD_MULTIPLE:
+                    spare = team.comm.Dup()
         cores = frozenset(os.sched_getaffinity(0))
         own = Member(team.rank, socket.gethostname(), node, _machine_id(), cores)
         team.members = tuple(team.allgather(own))
         neighbours = team.neighbours()
         team.crowded = len(neighbours) > len(frozenset().union(*(m.cores for m in neighbours)))
+        if team.watch and spare:
+            team.watch.connect(Post(spare), [member.host for member in team.members])
+        elif team.watch and team.rank == 0:
+            logger.warning(
+                "MPI was not started with MPI_THREAD_MULTIPLE, so reports cannot name missing "
+                "ranks, and a rank that exits early is noticed only at RANKWISE_TIMEOUT. Leave "
+                "mpi4py.rc.thread_level at its default."
+            )
         return team
 
     @property
     def own(self) -> Member:
         return self.members[self.rank]
+
+    @property
+    def is_whole_job(self) -> bool:
+        return not self.key
 
     def on_own_node(self) -> list[Member]:
         return [member for member in self.members if member.node == self.own.node]
@@ -136,20 +164,36 @@ class Team:
                 logger.warning("%s", self._attribute({text: ranks}))
 
     def subset(self, ranks: Sequence[int]) -> "Team | None":
-        """The team of these ranks, in this order; None on the others."""
-        comm = None
-        if self.comm is not None and len(ranks) > 1:
-            included = self.rank in ranks
-            key = ranks.index(self.rank) if included else 0
-            comm = cast("Intracomm", self.comm.Split(included, key))
-            if not included:
-                comm.Free()
-        if self.rank not in ranks:
+        """The team of these ranks, in this order; None on the others.
+
+        Ranks may pass different sets, which form several teams at once, if no two overlap.
+        """
+        serial, is_included, comm = next(self._serials), self.rank in ranks, None
+        if self.comm is not None:
+            from mpi4py import MPI
+
+            has_peers = is_included and len(ranks) > 1
+            color, place = (ranks[0], ranks.index(self.rank)) if has_peers else (MPI.UNDEFINED, 0)
+            with self.waiting():
+                comm = cast("Intracomm", self.comm.Split(color, place)) or None
+        if not is_included:
             return None
         team = Team(comm, self.settings)
         team.members = tuple(self.members[rank] for rank in ranks)
-        team.crowded = self.crowded
+        team.crowded, team.watch, team.key = self.crowded, self.watch, (*self.key, serial)
+        team._cleanups.callback(team.have_watched(team._steps))
         return team
+
+    def have_watched(self, watched: Watched) -> Callable[[], None]:
+        """Has the job's watch follow something that all members make. Returns what ends that."""
+        if self.watch is None or self.size == 1:
+            return lambda: None
+        key = (*self.key, next(self._serials))
+        return self.watch.add(key, [member.rank for member in self.members], self.rank, watched)
+
+    def waiting(self) -> AbstractContextManager[None]:
+        """Encloses a blocking call on `comm`, so that a stall in it is reported and ended."""
+        return self._steps.waiting(_SETTING_UP)
 
     def close(self) -> None:
         """Unlike the other methods, does not wait for anyone."""
@@ -159,36 +203,22 @@ class Team:
             if not MPI.Is_finalized():
                 self.comm.Free()
             self.comm = None
+        self._cleanups.close()
 
     def _attribute(self, texts: dict[str, list[int]]) -> str:
         lines = []
         for text, ranks in texts.items():
             members = [self.members[rank] for rank in ranks]
-            hosts = list(dict.fromkeys(member.host for member in members))
-            where = ", ".join(hosts[:3]) + (", ..." if hosts[3:] else "")
-            who = f"On {name_ranks(member.rank for member in members)} ({where}): "
-            lines.append(text if len(ranks) == self.size else who + text)
+            who = name_ranks_and_hosts((m.rank for m in members), (m.host for m in members))
+            lines.append(text if len(ranks) == self.size else f"On {who}: {text}")
         return "\n".join(lines)
 
     def _wait(self, request: "Request") -> None:
-        """Polls, because MPI's own wait burns a core and knows no deadline."""
+        """Polls, because MPI's own wait burns a core."""
         start = time.monotonic()
-        warn_at, timeout = self.settings.stall_warning, self.settings.timeout
-        while not request.Test():
-            waited = time.monotonic() - start
-            if 0 < timeout <= waited:
-                logger.error(_STALL + " If the wait is expected, raise RANKWISE_TIMEOUT.", timeout)
-                mpi.abort(1)  # a pending MPI collective cannot be withdrawn
-            if 0 < warn_at <= waited:
-                logger.warning(_STALL, warn_at)
-                warn_at = 0
-            time.sleep(min(waited / 16, 0.01))
-
-
-_STALL = (
-    "This rank has waited %g s for the others while setting up. Every rank must call "
-    "devices.initialize() and collectives.new_group()."
-)
+        with self.waiting():
+            while not request.Test():
+                time.sleep(min((time.monotonic() - start) / 16, 0.01))
 
 
 def _machine_id() -> str:

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import registry
 from .errors import ConfigurationError, list_choices
+from .hierarchy import NodeLayout, node_layout
 from .log import logger
 from .settings import Settings
 from .team import Team
@@ -17,17 +18,62 @@ HOST_TRANSPORT = "mpi"
 class Transports:
     """A team's `collectives.Transport`s: MPI opens every call, and a vendor's may carry it."""
 
+    team: Team
     host: Any
     vendor: Any | None = None
+    stages: "Stages | None" = None
 
     @property
     def name(self) -> str:
         return str((self.vendor or self.host).name)
 
+    @property
+    def hierarchical(self) -> bool:
+        """Whether an allreduce may run in stages."""
+        return self.stages is not None and bool(self.vendor) == bool(self.stages.node.vendor)
+
+    def carrier(self, uses_vendor: bool) -> Any:
+        return self.vendor if uses_vendor else self.host
+
+    def add_vendor(self, preferred: Sequence[str]) -> None:
+        """Opens the transport that the settings name, or the first of `preferred` that starts."""
+        self.vendor = _open_vendor_transport(self.team, preferred)
+        # The vendors' libraries cross nodes well by themselves, so `auto` leaves that to them.
+        if self.vendor is None or self.stages is None or not self.team.settings.hierarchical:
+            return
+        node, name = self.stages.node, self.vendor.name
+        lacks_copies = self.vendor.on_device and not self.vendor.copies
+        node.team.announce_devices([self.team.members[i].device for i in self.stages.layout.node])
+
+        def open_within_node() -> None:
+            if lacks_copies:
+                raise ConfigurationError("It cannot copy between its device and the host.")
+            node.vendor = _open(name, node.team)
+
+        try:
+            self.team.together(open_within_node)
+        except ConfigurationError as error:
+            raise ConfigurationError(
+                f"{self.team.settings.source('hierarchical')} asks for stages, but {name} cannot "
+                f"carry them within a node. {error}\nTurn that setting off."
+            ) from error
+
     def close(self) -> None:
         self.host.close()
         if self.vendor is not None:
             self.vendor.close()
+        for stage in (self.stages.node, self.stages.lane) if self.stages else ():
+            if stage is not None:
+                stage.close()
+                stage.team.close()
+
+
+class Stages(NamedTuple):
+    """What carries a hierarchical allreduce."""
+
+    layout: NodeLayout
+    node: Transports
+    lane: Transports | None
 
 
 def check_transport_name(settings: Settings) -> None:
@@ -40,11 +86,20 @@ def check_transport_name(settings: Settings) -> None:
 
 
 def open_host_transport(team: Team) -> Transports:
-    return Transports(_open(HOST_TRANSPORT, team))
+    transports = Transports(team, _open(HOST_TRANSPORT, team))
+    layout = node_layout([member.node for member in team.members], team.rank)
+    if layout is not None and team.settings.hierarchical is not False:
+        node, lane = team.subset(layout.node), team.subset(layout.lane)
+        assert node is not None
+        transports.stages = Stages(
+            layout,
+            Transports(node, _open(HOST_TRANSPORT, node)),
+            Transports(lane, _open(HOST_TRANSPORT, lane)) if lane else None,
+        )
+    return transports
 
 
-def open_vendor_transport(team: Team, preferred: Sequence[str]) -> Any | None:
-    """The one that the settings name, or else the first of `preferred` that starts on all ranks."""
+def _open_vendor_transport(team: Team, preferred: Sequence[str]) -> Any | None:
     requested = team.settings.transport
     if requested == HOST_TRANSPORT or (requested == "auto" and team.size == 1):
         return None

@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstdio>
-#include <exception>
+#include <stdexcept>
 
 namespace rankwise {
 
@@ -54,8 +54,9 @@ struct Buffer {
 struct Transfer {
   const Buffer* buffers;
   size_t buffer_count;
-  const size_t* send_counts;  // per rank: reducescatter, alltoall
-  const size_t* recv_counts;  // per rank: allgather, alltoall
+  // For each buffer in turn, a count per rank.
+  const size_t* send_counts;  // reducescatter, alltoall
+  const size_t* recv_counts;  // allgather, alltoall
   ReduceOp op;
   int32_t root;
   void* stream;
@@ -64,6 +65,18 @@ struct Transfer {
 
   const Buffer* begin() const { return buffers; }
   const Buffer* end() const { return buffers + buffer_count; }
+
+  // The transfer of one buffer alone, among this many ranks.
+  Transfer only(const Buffer& buffer, int ranks) const {
+    const size_t row = (&buffer - buffers) * ranks;
+    return {&buffer,
+            1,
+            send_counts ? send_counts + row : nullptr,
+            recv_counts ? recv_counts + row : nullptr,
+            op,
+            root,
+            stream};
+  }
 };
 
 constexpr size_t kErrorBytes = 1024;
@@ -74,6 +87,8 @@ struct TransportTable {
 
   void* self;
   Method allreduce, reducescatter, broadcast, allgather, alltoall;
+  // Copy each buffer's bytes, and return when they have arrived. Only for device memory.
+  Method to_host = nullptr, from_host = nullptr;
   // Called once per token, in order, from a thread of its own.
   int (*wait)(void* self, void* token, char* error) = nullptr;
 };
@@ -88,6 +103,12 @@ int catch_into(char* error, Body&& body) noexcept {
     std::snprintf(error, kErrorBytes, "%s", failure.what());
     return 1;
   }
+}
+
+// The way back: calls a table's method, and throws what it reports.
+inline void call_transport(TransportTable::Method method, void* self, const Transfer& transfer) {
+  char error[kErrorBytes] = "";
+  if (method(self, &transfer, error)) throw std::runtime_error(error);
 }
 
 template <class T, void (T::*method)(const Transfer&)>

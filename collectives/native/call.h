@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -17,6 +18,7 @@ enum class Operation : int32_t {
   kAllgather,
   kAlltoall,
   kBarrier,
+  kJoin,
 };
 
 enum class Carrier : int32_t { kHostCollectives, kVendorOnHost, kVendorOnDevice };
@@ -26,13 +28,15 @@ struct PlanHeader {
   uint64_t channel;
   uint64_t signature;  // a hash of everything but shapes that the ranks must agree on
   double prescale, postscale;
-  double timeout_seconds;  // negative for the group's own
+  double timeout_seconds;   // negative for the group's own
+  uint64_t hierarchy_from;  // the fewest bytes for which an allreduce goes in stages
   Operation operation;
   ReduceOp op;
   DType compression;
   int32_t root;  // within the group
   Carrier carrier;
-  int32_t title_bytes, fields_bytes, labels_bytes;
+  int32_t stands_in;  // whether a rank that has joined brings zeros to the others' call
+  int32_t title_bytes, fields_bytes, labels_bytes, source_bytes;
 };
 
 // The text that follows the header serves error messages alone.
@@ -40,10 +44,12 @@ struct Plan : PlanHeader {
   Plan(const std::byte* bytes, size_t size);
 
   bool uses_vendor() const { return carrier != Carrier::kHostCollectives; }
+  bool is_traced() const { return !source.empty(); }
 
   std::string_view title;   // "allreduce 'loss'"
   std::string_view fields;  // what the signature hashes: a line of key, tab, value for each
   std::string_view labels;  // a line per tensor, naming it as the caller would
+  std::string_view source;  // where a tf.function's call was traced
 };
 
 using Shape = std::vector<int64_t>;
@@ -53,6 +59,12 @@ struct Tensor {
   size_t element_bytes;
   Shape shape;
   const std::byte* data;
+
+  size_t bytes() const {
+    size_t total = element_bytes;
+    for (int64_t length : shape) total *= length;
+    return total;
+  }
 };
 
 class Call {
@@ -68,6 +80,7 @@ class Call {
   // alltoall: the rows for each rank. reducescatter: one number, the rows that this rank keeps.
   std::optional<Shape> splits;
   Shape received_splits;
+  std::string caller;
   bool is_on_device = false;
   void* stream = nullptr;
   // If set, `Channel::run` may return while a vendor still works, and holds this until it is done.

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <unordered_map>
 
+#include "callers.h"
 #include "error.h"
 #include "kernels.h"
 #include "waiter.h"
@@ -61,7 +62,7 @@ Buffer as_elements(const Tensor& tensor, std::byte* result) {
 }
 
 Buffer as_bytes(const Tensor& tensor, std::byte* result) {
-  return {tensor.data, result, product(tensor.shape, 0) * tensor.element_bytes, DType::kUint8};
+  return {tensor.data, result, tensor.bytes(), DType::kUint8};
 }
 
 size_t row_bytes(const Tensor& tensor) { return product(tensor.shape, 1) * tensor.element_bytes; }
@@ -78,6 +79,10 @@ std::vector<Buffer> mirror_inputs(Call& call, Buffer (*view)(const Tensor&, std:
 Transfer transfer_of(const Call& call, const Buffer* buffers, size_t count,
                      const size_t* send_counts = nullptr, const size_t* recv_counts = nullptr) {
   return {buffers, count, send_counts, recv_counts, call.plan.op, call.plan.root, call.stream};
+}
+
+Error failure_of(std::string_view title, const char* reason, Code code) {
+  return {code, std::string(title) + " failed: " + reason};
 }
 
 std::string objection_to_scalar(const Tensor& tensor) {
@@ -115,13 +120,13 @@ std::shared_ptr<Channel> Channel::find(uint64_t id) {
 
 bool Channel::close(uint64_t id) {
   const auto channel = find(id);
-  channel->fabric_->leave();
   const std::lock_guard wait_for_running_call(channel->in_use_);
   if (channel->vendor_table_.wait) waiter::drain();
-  const std::scoped_lock lock(channel->state_mutex_, registry().mutex);
-  channel->unusable_because_ = kClosed;
-  if (!channel->is_broken_) registry().channels.erase(id);
-  return channel->is_broken_;
+  channel->is_closed_ = true;
+  const bool has_failed = channel->progress().failure().has_value();
+  const std::lock_guard lock(registry().mutex);
+  if (!has_failed) registry().channels.erase(id);
+  return has_failed;
 }
 
 Channel::Channel(std::unique_ptr<Fabric> fabric)
@@ -129,6 +134,15 @@ Channel::Channel(std::unique_ptr<Fabric> fabric)
       host_(*fabric_),
       opening_(*fabric_, host_),
       host_table_(table_of(&host_)) {}
+
+void Channel::attach_hierarchy(const NodeLayout& layout, std::shared_ptr<Channel> node,
+                               std::shared_ptr<Channel> lane) {
+  node_ = std::move(node);
+  lane_ = std::move(lane);
+  node_->fabric_->progress = fabric_->progress;
+  if (lane_) lane_->fabric_->progress = fabric_->progress;
+  hierarchy_.emplace(layout, lane_ ? &lane_->host_ : nullptr, progress());
+}
 
 void Channel::run(Call& call) {
   const auto refuse = [&](const char* reason) {
@@ -146,7 +160,9 @@ void Channel::run(Call& call) {
         " was moved by TensorFlow to a device that its transport cannot reach. Set "
         "RANKWISE_TRANSPORT=mpi.");
 
-  fabric_->begin_call(call.plan.title, call.plan.timeout_seconds);
+  call.caller = caller_of(call.plan);
+  const std::shared_ptr<void> unfinished = progress().begin(call);
+  running_ = unfinished;
   try {
     switch (call.plan.operation) {
       case Operation::kAllreduce:
@@ -161,24 +177,21 @@ void Channel::run(Call& call) {
         return alltoall(call);
       case Operation::kBarrier:
         return opening_.hold(call);
+      case Operation::kJoin:
+        return join(call);
     }
   } catch (const SharedError&) {
     throw;
   } catch (const std::exception& error) {
-    mark_broken(error.what());
-    throw;
+    progress().fail(failure_of(call.plan.title, error.what(), code_of(error, Code::kAborted)));
+    throw *progress().failure();
   }
 }
 
 void Channel::check_usable() const {
-  const std::lock_guard lock(state_mutex_);
-  if (!unusable_because_.empty()) throw Error(Code::kFailedPrecondition, unusable_because_);
-}
-
-void Channel::mark_broken(const std::string& reason) {
-  const std::lock_guard lock(state_mutex_);
-  if (!is_broken_.exchange(true)) unusable_because_ = "This group has failed: " + reason;
-  fabric_->leave();
+  if (is_closed_) throw Error(Code::kFailedPrecondition, kClosed);
+  if (const auto failure = progress().failure())
+    throw Error(failure->code, std::string("This group has failed: ") + failure->what());
 }
 
 void Channel::carry(const Call& call, HostMethod host_method, VendorMethod vendor_method,
@@ -186,15 +199,14 @@ void Channel::carry(const Call& call, HostMethod host_method, VendorMethod vendo
   if (!call.plan.uses_vendor()) return (host_.*host_method)(transfer);
   void* token = nullptr;
   if (call.keep_alive && vendor_table_.wait) transfer.pending = &token;
-  char error[kErrorBytes] = "";
-  if ((vendor_table_.*vendor_method)(vendor_table_.self, &transfer, error))
-    throw Error(Code::kAborted, std::string(call.plan.title) + " failed: " + error);
+  call_transport(vendor_table_.*vendor_method, vendor_table_.self, transfer);
   if (!token) return;
   // `close` drains the waiter, so this channel outlives the job.
-  waiter::add([this, token, title = std::string(call.plan.title), tensors = call.keep_alive] {
+  waiter::add([this, token, title = std::string(call.plan.title), tensors = call.keep_alive,
+               unfinished = running_.lock()] {
     char error[kErrorBytes] = "";
     if (vendor_table_.wait(vendor_table_.self, token, error))
-      mark_broken(title + " failed: " + error);
+      progress().fail(failure_of(title, error, Code::kAborted));
   });
 }
 
@@ -215,6 +227,9 @@ Shape Channel::open_with_numbers(Call& call, const Shape& own, const std::string
 void Channel::allreduce(Call& call) {
   const auto buffers = mirror_inputs(call, as_elements);
   const Transfer transfer = transfer_of(call, buffers.data(), buffers.size());
+  size_t bytes = 0;
+  for (const Buffer& buffer : buffers) bytes += buffer.bytes();
+  if (bytes >= call.plan.hierarchy_from) return allreduce_in_stages(call, transfer);
   if (call.plan.uses_vendor()) {
     opening_.hold(call);
     return carry(call, &HostCollectives::allreduce, &TransportTable::allreduce, transfer);
@@ -231,6 +246,18 @@ void Channel::allreduce(Call& call) {
   for (int peer = 0; peer < fabric_->size; ++peer)
     if (peer != fabric_->rank) sources[peer] = opening_.payload(peer);
   packing.reduce(packing.all(), sources);
+}
+
+void Channel::allreduce_in_stages(Call& call, const Transfer& transfer) {
+  opening_.hold(call);
+  const TransportTable& node = call.plan.uses_vendor() ? node_->vendor_table_ : node_->host_table_;
+  hierarchy_->allreduce(transfer, node, call.is_on_device, call.plan.compression);
+}
+
+void Channel::join(Call& call) {
+  const std::string recipe = opening_.wait_as_joined(call);
+  copy(call.allocate(0, {int64_t(recipe.size())}),
+       reinterpret_cast<const std::byte*>(recipe.data()), recipe.size());
 }
 
 void Channel::broadcast(Call& call) {

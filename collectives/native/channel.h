@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "call.h"
+#include "hierarchy.h"
 #include "host_collectives.h"
 #include "opening.h"
 
@@ -23,16 +24,24 @@ class Channel {
   void run(Call& call);
 
   void attach_vendor(const TransportTable& table) { vendor_table_ = table; }
+  // `node` joins this node's ranks, and `lane` this rank's counterparts on the other nodes.
+  void attach_hierarchy(const NodeLayout&, std::shared_ptr<Channel> node,
+                        std::shared_ptr<Channel> lane);
+  std::shared_ptr<Progress> shared_progress() const { return fabric_->progress; }
   const TransportTable& host_table() const { return host_table_; }
   void count_refusal() { opening_.count_refusal(); }
   void check_usable() const;
 
  private:
+  Progress& progress() const { return *fabric_->progress; }
+
   void allreduce(Call& call);
   void reducescatter(Call& call);
   void broadcast(Call& call);
   void allgather(Call& call);
   void alltoall(Call& call);
+  void join(Call& call);
+  void allreduce_in_stages(Call& call, const Transfer& transfer);
 
   // Opens the call, and returns the `own` numbers of every rank, end to end.
   Shape open_with_numbers(Call& call, const Shape& own, const std::string& objection);
@@ -40,17 +49,17 @@ class Channel {
   using HostMethod = void (HostCollectives::*)(const Transfer&);
   using VendorMethod = TransportTable::Method TransportTable::*;
   void carry(const Call& call, HostMethod, VendorMethod, Transfer transfer);
-  void mark_broken(const std::string& reason);
 
   std::unique_ptr<Fabric> fabric_;
   HostCollectives host_;
   Opening opening_;
   const TransportTable host_table_;
   TransportTable vendor_table_{};
+  std::shared_ptr<Channel> node_, lane_;
+  std::optional<Hierarchy> hierarchy_;
   std::mutex in_use_;
-  mutable std::mutex state_mutex_;  // for the two below
-  std::atomic<bool> is_broken_{false};
-  std::string unusable_because_;
+  std::weak_ptr<void> running_;  // from Progress::begin
+  std::atomic<bool> is_closed_{false};
 };
 
 }  // namespace rankwise

@@ -8,6 +8,7 @@ namespace rankwise {
 
 // TensorFlow's status codes, which pick the class in `tf.errors`.
 enum class Code {
+  kCancelled = 1,
   kInvalidArgument = 3,
   kDeadlineExceeded = 4,
   kResourceExhausted = 8,
@@ -21,9 +22,9 @@ struct Error : std::runtime_error {
   Code code;
 };
 
-inline Code code_of(const std::exception& failure) {
+inline Code code_of(const std::exception& failure, Code otherwise = Code::kInternal) {
   const auto* error = dynamic_cast<const Error*>(&failure);
-  return error ? error->code : Code::kInternal;
+  return error ? error->code : otherwise;
 }
 
 // An error that every rank raises at the same point, so that the group stays usable.

@@ -27,6 +27,32 @@ RANKWISE_EXPORT int rankwise_attach_vendor(uint64_t id, const TransportTable* ta
   return catch_into(error, [&] { Channel::find(id)->attach_vendor(*table); });
 }
 
+// `lane` is 0 on a rank that takes no shard.
+RANKWISE_EXPORT int rankwise_attach_hierarchy(uint64_t id, const NodeLayout* layout, uint64_t node,
+                                              uint64_t lane, char* error) {
+  return catch_into(error, [&] {
+    Channel::find(id)->attach_hierarchy(*layout, Channel::find(node),
+                                        lane ? Channel::find(lane) : nullptr);
+  });
+}
+
+// A handle for the next three, with which a group can be watched even while it closes.
+using ProgressHandle = std::shared_ptr<Progress>;
+
+RANKWISE_EXPORT ProgressHandle* rankwise_hold_progress(uint64_t id) {
+  return new ProgressHandle(Channel::find(id)->shared_progress());
+}
+
+RANKWISE_EXPORT void rankwise_sample(ProgressHandle* progress, Progress::Sample* into) {
+  (*progress)->sample(into);
+}
+
+RANKWISE_EXPORT void rankwise_fail(ProgressHandle* progress, Code code, const char* reason) {
+  (*progress)->fail({code, reason});
+}
+
+RANKWISE_EXPORT void rankwise_release_progress(ProgressHandle* progress) { delete progress; }
+
 RANKWISE_EXPORT int rankwise_count_refusal(uint64_t id, char* error) {
   return catch_into(error, [&] { Channel::find(id)->count_refusal(); });
 }

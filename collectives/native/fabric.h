@@ -4,11 +4,9 @@
 
 #include <chrono>
 #include <memory>
-#include <string>
-#include <string_view>
 #include <vector>
 
-#include "rankwise_transport.h"
+#include "progress.h"
 
 namespace rankwise {
 
@@ -19,7 +17,6 @@ struct Membership {
   int32_t rank, size;
   const int32_t* global_ranks;
   double spin_seconds;
-  double stall_warning_seconds, timeout_seconds;  // 0 is never
 };
 
 // Every rank runs the same sequence of rounds. A round is: fill the outgoing mailboxes, call
@@ -48,46 +45,31 @@ class Fabric {
   // one to post.
   virtual const std::byte* inbox(int peer) const = 0;
 
-  // Tells the peers, where that is possible, that this rank will join no more rounds.
-  virtual void leave() {}
-
-  // Names the call in reports and, unless negative, replaces the timeout for it.
-  void begin_call(std::string_view title, double timeout_seconds);
-
   const int rank, size;
   const std::vector<int> global_ranks;
   size_t slot_bytes = 0, notice_bytes = 0;
   bool is_shared_memory = false;
   size_t opening_bytes = 0;  // the size of the round that opens a call
+  // The fabrics of a hierarchy's stages share that of the group which they serve.
+  std::shared_ptr<Progress> progress = std::make_shared<Progress>();
 
  protected:
-  // One wait for the peers: spinning first, then sleeping under a deadline.
+  // One wait for the peers: spinning first, then sleeping.
   class Wait {
    public:
     explicit Wait(const Fabric& fabric) : fabric_(fabric) {}
-    // Passes a moment and returns true, until it is time to sleep instead.
+    // Passes a moment and returns true, until it is time to sleep instead. Throws if the group has
+    // failed, so sleeps must be short.
     bool spin();
-    // Warns once of a stall, and throws at the timeout.
-    void check_deadline();
     double seconds() const;
 
    private:
     const Fabric& fabric_;
     const std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
-    bool warned_ = false;
   };
 
-  // The global ranks that have not reached this round, or none if that cannot be known.
-  virtual std::vector<int> missing_ranks() const { return {}; }
-  // Whether this rank is the one that reports a stall.
-  virtual bool reports_stalls() const { return true; }
-
-  std::string call_title_;
-
  private:
-  const double spin_seconds_, stall_warning_seconds_, default_timeout_seconds_;
-  double timeout_seconds_;
-  bool wait_is_expected_ = false;
+  const double spin_seconds_;
 };
 
 size_t shared_window_bytes(int size);

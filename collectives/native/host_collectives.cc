@@ -69,11 +69,14 @@ void HostCollectives::allreduce(const Packing& packing) {
 }
 
 void HostCollectives::reducescatter(const Transfer& transfer) {
-  const Packing packing(transfer);
-  const auto shares = end_to_end(transfer.send_counts, fabric_.size, transfer.buffers->dtype);
-  const size_t longest = largest(sizes_of(shares)), step = fabric_.slot_bytes;
-  for (size_t offset = 0; offset < longest; offset += step)
-    reduce_slices(packing, parts_of(shares, offset, step), false, shares[fabric_.rank].begin);
+  for (const Buffer& buffer : transfer) {
+    const Transfer single = transfer.only(buffer, fabric_.size);
+    const Packing packing(single);
+    const auto shares = end_to_end(single.send_counts, fabric_.size, buffer.dtype);
+    const size_t longest = largest(sizes_of(shares)), step = fabric_.slot_bytes;
+    for (size_t offset = 0; offset < longest; offset += step)
+      reduce_slices(packing, parts_of(shares, offset, step), false, shares[fabric_.rank].begin);
+  }
 }
 
 void HostCollectives::broadcast(const Transfer& transfer) {
@@ -93,9 +96,13 @@ void HostCollectives::broadcast(const Transfer& transfer) {
 }
 
 void HostCollectives::allgather(const Transfer& transfer) {
-  const Buffer& buffer = *transfer.buffers;
+  for (const Buffer& buffer : transfer)
+    allgather(buffer, transfer.only(buffer, fabric_.size).recv_counts);
+}
+
+void HostCollectives::allgather(const Buffer& buffer, const size_t* counts) {
   const int rank = fabric_.rank;
-  const auto homes = end_to_end(transfer.recv_counts, fabric_.size, buffer.dtype);
+  const auto homes = end_to_end(counts, fabric_.size, buffer.dtype);
   const size_t longest = largest(sizes_of(homes)), step = fabric_.notice_bytes;
   for (size_t offset = 0; offset < longest; offset += step) {
     const auto parts = parts_of(homes, offset, step);
@@ -136,7 +143,7 @@ void HostCollectives::gather(const void* own, size_t bytes, void* all) {
   const Buffer buffer{static_cast<const std::byte*>(own), static_cast<std::byte*>(all), bytes,
                       DType::kUint8};
   const Sizes counts(fabric_.size, bytes);
-  allgather({&buffer, 1, nullptr, counts.data(), {}, 0, nullptr});
+  allgather(buffer, counts.data());
 }
 
 }  // namespace rankwise

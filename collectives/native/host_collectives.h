@@ -23,6 +23,8 @@ class HostCollectives {
   void gather(const void* own, size_t bytes, void* all);
 
  private:
+  void allgather(const Buffer& buffer, const size_t* counts);
+
   // One round in which each rank gets its own slice from all, and reduces it.
   void reduce_slices(const Packing& packing, const std::vector<Range>& slices, bool replies,
                      size_t result_shift);

@@ -73,19 +73,19 @@ class MpiFabric final : public Fabric {
     char reason[2048] = "";  // longer than any library's MPI_MAX_ERROR_STRING
     int length = 0;
     mpi_.error_string(result, reason, &length);
-    throw Error(Code::kInternal, "MPI failed in " + call_title_ + ": " + reason);
+    throw Error(Code::kInternal, std::string("MPI failed: ") + reason);
   }
 
-  // Polls, because MPI_Wait burns a core and knows no deadline.
+  // Polls, because MPI_Wait burns a core and cannot be interrupted.
   void finish(int start_result) {
     check(start_result);
+    progress->count_step();
     uint64_t status[8];  // larger than any library's MPI_Status
     for (Wait wait(*this);;) {
       int done = 0;
       check(mpi_.test(&request_, &done, status));
       if (done) return;
       if (wait.spin()) continue;
-      wait.check_deadline();
       // MPI moves data only while it is polled, so naps stay short beside the time waited.
       std::this_thread::sleep_for(
           std::chrono::duration<double>(std::min(wait.seconds() / 64, 1e-3)));

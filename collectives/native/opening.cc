@@ -18,24 +18,60 @@ Opening::Header Opening::header(int peer) const {
 }
 
 bool Opening::try_to_agree(const Call& call, const std::string& objection) {
-  const Header own{signature_of(call), refusals_, !objection.empty()};
+  const bool has_joined = call.plan.operation == Operation::kJoin;
+  const Header own{signature_of(call), refusals_, !objection.empty(), has_joined,
+                   bool(call.plan.stands_in)};
   std::memcpy(fabric_.notice(), &own, sizeof own);
+  fabric_.progress->count_opening();
   fabric_.share(round_sizes_);
   if (!settle_refusals(call)) return false;
 
+  std::optional<uint64_t> signature;
   bool agreed = true, objected = false;
   for (int peer = 0; peer < fabric_.size; ++peer) {
-    agreed &= header(peer).signature == own.signature;
-    objected |= header(peer).objects;
+    const Header theirs = header(peer);
+    if (theirs.has_joined || theirs.stands_in) continue;
+    if (!signature) signature = theirs.signature;
+    agreed &= theirs.signature == signature;
+    objected |= theirs.objects;
   }
   if (!agreed)
-    throw SharedError(
-        Code::kFailedPrecondition,
-        explain_disagreement(call, gather_text(describe(call)), fabric_.global_ranks));
+    throw SharedError(Code::kFailedPrecondition,
+                      explain_disagreement(call, gather_text(has_joined ? "" : describe(call)),
+                                           fabric_.global_ranks));
   if (objected)
     throw SharedError(Code::kInvalidArgument,
                       explain_objections(call, gather_text(objection), fabric_.global_ranks));
-  return true;
+
+  const std::vector<int> joined = joined_ranks();
+  if (joined.empty() || int(joined.size()) == fabric_.size) return true;
+  // Tells those ranks what to bring, and opens the call again with them.
+  const bool takes_zeros = call.plan.operation == Operation::kAllreduce;
+  const auto wishes = gather_text(takes_zeros ? recipe_of(call) : "");
+  if (has_joined) wanted_ = *std::max_element(wishes.begin(), wishes.end());
+  else if (!takes_zeros)
+    throw SharedError(Code::kFailedPrecondition,
+                      std::string(call.plan.title) + " cannot run, because " + name_ranks(joined) +
+                          " called join(). Until all ranks have, only dense allreduce works.");
+  return false;
+}
+
+std::vector<int> Opening::joined_ranks() const {
+  std::vector<int> joined;
+  for (int peer = 0; peer < fabric_.size; ++peer)
+    if (header(peer).has_joined) joined.push_back(fabric_.global_ranks[peer]);
+  return joined;
+}
+
+std::string Opening::wait_as_joined(const Call& call) {
+  for (wanted_.clear(); wanted_.empty();) {
+    try {
+      if (try_to_agree(call, "")) break;
+    } catch (const SharedError&) {
+      // The ranks that made the call raise it.
+    }
+  }
+  return wanted_;
 }
 
 // A rank with more refusals than others is a call ahead of them. They fail the call that it

@@ -22,12 +22,16 @@ class Opening {
   void hold(Call& call, const std::string& objection, WritePayload write_payload) {
     do write_payload(fabric_.notice() + sizeof(Header));
     while (!try_to_agree(call, objection));
-    call.number = ++calls_;
+    fabric_.progress->finish_opening(call.number = ++calls_);
   }
 
   void hold(Call& call, const std::string& objection = "") {
     hold(call, objection, [](std::byte*) {});
   }
+
+  // For a rank that has run out of work. Returns the others' next allreduce, which it must then
+  // make with zeros, or "" once all ranks have come here.
+  std::string wait_as_joined(const Call& call);
 
   // Valid until the next round.
   const std::byte* payload(int peer) const { return fabric_.inbox(peer) + sizeof(Header); }
@@ -40,11 +44,12 @@ class Opening {
   struct Header {
     uint64_t signature;
     uint32_t refusals;
-    uint32_t objects;
+    bool objects, has_joined, stands_in;
   };
 
   Header header(int peer) const;
   bool try_to_agree(const Call& call, const std::string& objection);
+  std::vector<int> joined_ranks() const;
   bool settle_refusals(const Call& call);
   std::vector<std::string> gather_text(const std::string& own);
 
@@ -53,6 +58,7 @@ class Opening {
   const Sizes round_sizes_;
   std::atomic<uint32_t> refusals_{0};
   int64_t calls_ = 0;
+  std::string wanted_;  // what the last round asked of the ranks that have joined
 };
 
 }  // namespace rankwise

@@ -14,7 +14,6 @@
 #include <atomic>
 #include <climits>
 
-#include "error.h"
 #include "fabric.h"
 
 namespace rankwise {
@@ -30,11 +29,6 @@ struct alignas(kLine) Barrier {
   std::atomic<uint32_t> sleepers;
 };
 
-struct alignas(kLine) Presence {
-  std::atomic<uint32_t> round;  // the last that this rank reached
-  std::atomic<uint32_t> has_left;
-};
-
 size_t slot_bytes_for(size_t size) {
   return std::clamp(kWindowBudget / (2 * size * size) / kLine * kLine, kLine, kLargestSlot);
 }
@@ -44,8 +38,7 @@ class SharedFabric final : public Fabric {
   SharedFabric(const Membership& members, std::byte* window)
       : Fabric(members),
         barrier_(*reinterpret_cast<Barrier*>(window)),
-        presence_(reinterpret_cast<Presence*>(window + sizeof(Barrier))),
-        areas_(reinterpret_cast<std::byte*>(presence_ + size)) {
+        areas_(window + sizeof(Barrier)) {
     slot_bytes = slot_bytes_for(size);
     notice_bytes = slot_bytes * size;
     opening_bytes = std::min(notice_bytes, kLine + kOpeningBudget / size);
@@ -72,11 +65,6 @@ class SharedFabric final : public Fabric {
   // Afterwards no peer touches the area that holds the replies, so it is the next to be written.
   void reply(const Sizes&) override { meet(area(rank, 1 - next_side_), slot_bytes); }
 
-  void leave() override {
-    presence_[rank].has_left = 1;
-    futex(FUTEX_WAKE, INT_MAX);
-  }
-
  private:
   std::byte* area(int owner, int side) const { return areas_ + (2 * owner + side) * notice_bytes; }
 
@@ -84,15 +72,15 @@ class SharedFabric final : public Fabric {
     syscall(SYS_futex, &barrier_.arrivals, operation, value, timeout, nullptr, 0);
   }
 
-  // The counters wrap, so they are compared by their difference.
+  // The counters wrap, so they are compared by difference.
   bool is_complete(uint32_t arrivals) const { return int32_t(arrivals - round_ * size) >= 0; }
-  bool is_missing(int peer) const { return int32_t(presence_[peer].round - round_) < 0; }
 
   void meet(std::byte* inboxes, size_t stride) {
     inboxes_ = inboxes;
     inbox_stride_ = stride;
     next_side_ = 1 - next_side_;
-    presence_[rank].round.store(++round_, std::memory_order_release);
+    ++round_;
+    progress->count_step();
     if (is_complete(++barrier_.arrivals)) {
       if (barrier_.sleepers) futex(FUTEX_WAKE, INT_MAX);
       return;
@@ -100,8 +88,6 @@ class SharedFabric final : public Fabric {
     Wait wait(*this);
     for (uint32_t seen; !is_complete(seen = barrier_.arrivals);) {
       if (wait.spin()) continue;
-      check_departures();
-      wait.check_deadline();
       const timespec nap{0, 100'000'000};
       ++barrier_.sleepers;
       futex(FUTEX_WAIT, seen, &nap);
@@ -109,31 +95,7 @@ class SharedFabric final : public Fabric {
     }
   }
 
-  void check_departures() const {
-    std::vector<int> gone;
-    for (int peer = 0; peer < size; ++peer)
-      if (presence_[peer].has_left && is_missing(peer)) gone.push_back(global_ranks[peer]);
-    if (!gone.empty())
-      throw Error(Code::kAborted, call_title_ + " cannot finish: " + name_ranks(gone) +
-                                      " left the group, by exiting, closing it or failing. Every "
-                                      "rank of a group must make the same calls.");
-  }
-
-  std::vector<int> missing_ranks() const override {
-    std::vector<int> missing;
-    for (int peer = 0; peer < size; ++peer)
-      if (is_missing(peer)) missing.push_back(global_ranks[peer]);
-    return missing;
-  }
-
-  bool reports_stalls() const override {
-    for (int peer = 0; peer < rank; ++peer)
-      if (!is_missing(peer)) return false;
-    return true;
-  }
-
   Barrier& barrier_;
-  Presence* const presence_;
   std::byte* const areas_;
   uint32_t round_ = 0;
   int next_side_ = 0;
@@ -144,7 +106,7 @@ class SharedFabric final : public Fabric {
 }  // namespace
 
 size_t shared_window_bytes(int size) {
-  return sizeof(Barrier) + size * (sizeof(Presence) + 2 * size * slot_bytes_for(size));
+  return sizeof(Barrier) + 2 * size * size * slot_bytes_for(size);
 }
 
 std::unique_ptr<Fabric> make_shared_fabric(const Membership& members, std::byte* window) {

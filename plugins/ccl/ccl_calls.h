@@ -20,10 +20,9 @@ struct CclLibrary {
 
   Comm comm;
   int32_t rank, size;
-  double timeout_seconds;  // 0 is never
-  int32_t dtypes[20];      // the library's numbers, by DType
-  int32_t ops[5];          // and by ReduceOp
-  DType move_dtype;        // the elements as which plain bytes travel
+  int32_t dtypes[20];  // the library's numbers, by DType
+  int32_t ops[5];      // and by ReduceOp
+  DType move_dtype;    // the elements as which plain bytes travel
 
   int (*all_reduce)(const void*, void*, size_t, int dtype, int op, Comm, Stream);
   int (*reduce)(const void*, void*, size_t, int dtype, int op, int root, Comm, Stream);
@@ -46,6 +45,8 @@ class CclCalls {
 
   TransportTable table() {
     TransportTable table = table_of(this);
+    table.to_host = call_method<CclCalls, &CclCalls::to_host>;
+    table.from_host = call_method<CclCalls, &CclCalls::from_host>;
     table.wait = [](void* self, void* token, char* error) {
       return catch_into(error, [&] { static_cast<CclCalls*>(self)->wait(token); });
     };
@@ -53,7 +54,7 @@ class CclCalls {
   }
 
   void allreduce(const Transfer& transfer) {
-    launch(transfer, [&](const Buffer& each, void* stream) {
+    launch(transfer, [&](const Transfer&, const Buffer& each, void* stream) {
       if (!each.count) return;
       check(lib_.all_reduce(each.send, each.recv, each.count, number(each.dtype),
                             number(transfer.op), lib_.comm, stream));
@@ -61,7 +62,7 @@ class CclCalls {
   }
 
   void broadcast(const Transfer& transfer) {
-    launch(transfer, [&](const Buffer& each, void* stream) {
+    launch(transfer, [&](const Transfer&, const Buffer& each, void* stream) {
       if (!each.count) return;
       check(lib_.broadcast(each.send, each.recv, units(each.count), unit(), transfer.root,
                            lib_.comm, stream));
@@ -70,8 +71,8 @@ class CclCalls {
 
   // The libraries scatter and gather only equal parts. Unequal ones take a rooted call per rank.
   void reducescatter(const Transfer& transfer) {
-    const size_t* counts = transfer.send_counts;
-    launch(transfer, [&](const Buffer& buffer, void* stream) {
+    launch(transfer, [&](const Transfer& single, const Buffer& buffer, void* stream) {
+      const size_t* counts = single.send_counts;
       const int dtype = number(buffer.dtype), op = number(transfer.op);
       if (are_equal(counts))
         return check(
@@ -86,8 +87,8 @@ class CclCalls {
   }
 
   void allgather(const Transfer& transfer) {
-    const size_t* counts = transfer.recv_counts;
-    launch(transfer, [&](const Buffer& buffer, void* stream) {
+    launch(transfer, [&](const Transfer& single, const Buffer& buffer, void* stream) {
+      const size_t* counts = single.recv_counts;
       if (are_equal(counts))
         return check(
             lib_.all_gather(buffer.send, buffer.recv, units(*counts), unit(), lib_.comm, stream));
@@ -100,8 +101,8 @@ class CclCalls {
   }
 
   void alltoall(const Transfer& transfer) {
-    const size_t *sent = transfer.send_counts, *received = transfer.recv_counts;
-    launch(transfer, [&](const Buffer& buffer, void* stream) {
+    launch(transfer, [&](const Transfer& single, const Buffer& buffer, void* stream) {
+      const size_t *sent = single.send_counts, *received = single.recv_counts;
       for_each_part(sent, [&](int peer, size_t offset) {
         check(lib_.send(buffer.send + offset, units(sent[peer]), unit(), peer, lib_.comm, stream));
       });
@@ -111,6 +112,9 @@ class CclCalls {
       });
     });
   }
+
+  virtual void to_host(const Transfer&) {}
+  virtual void from_host(const Transfer&) {}
 
  protected:
   // Encloses a launch, from `begin` to `end`.
@@ -134,16 +138,12 @@ class CclCalls {
     throw std::runtime_error(reason);
   }
 
-  // Polls, because a blocking wait would outlast a peer that has died.
+  // Polls, because a blocking wait would miss the library's report of a dead peer.
   template <class IsDone>
   void poll_until(IsDone is_done) const {
     using Seconds = std::chrono::duration<double>;
     for (const auto start = std::chrono::steady_clock::now(); !is_done();) {
       const double waited = Seconds(std::chrono::steady_clock::now() - start).count();
-      if (lib_.timeout_seconds > 0 && waited > lib_.timeout_seconds)
-        throw std::runtime_error(
-            "the device has not finished it within RANKWISE_TIMEOUT. A rank "
-            "or a link may be down.");
       waited < 200e-6 ? std::this_thread::yield()
                       : std::this_thread::sleep_for(Seconds(std::min(waited / 64, 1e-3)));
     }
@@ -160,7 +160,10 @@ class CclCalls {
       void* const stream = begin(transfer);
       if (lib_.group_start) check(lib_.group_start());
       try {
-        for (const Buffer& buffer : transfer) enqueue(translate(transfer, buffer), stream);
+        for (const Buffer& buffer : transfer) {
+          const Transfer single = transfer.only(buffer, lib_.size);
+          enqueue(single, translate(single, buffer), stream);
+        }
       } catch (...) {
         if (lib_.group_end) lib_.group_end();
         throw;

@@ -6,7 +6,7 @@ import threading
 from abc import abstractmethod
 from collections.abc import Mapping
 from concurrent.futures import Future, wait
-from ctypes import byref, c_char_p, c_double, c_int32, c_size_t, c_ubyte, c_void_p
+from ctypes import byref, c_char_p, c_int32, c_size_t, c_ubyte, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
@@ -39,7 +39,6 @@ class _CclLibrary(ctypes.Structure):
         ("comm", c_void_p),
         ("rank", c_int32),
         ("size", c_int32),
-        ("timeout_seconds", c_double),
         ("dtypes", c_int32 * 20),
         ("ops", c_int32 * 5),
         ("move_dtype", c_int32),
@@ -170,7 +169,7 @@ class CclTransport(NativeTransport):
 
     def _open_calls(self) -> None:
         dialect = self.dialect
-        library = _CclLibrary(self.comm, self.team.rank, self.team.size, self.team.settings.timeout)
+        library = _CclLibrary(self.comm, self.team.rank, self.team.size)
         for name, number in dialect.dtypes.items():
             library.dtypes[DTYPES[name]] = number
         for name, number in dialect.ops.items():

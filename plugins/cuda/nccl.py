@@ -32,6 +32,8 @@ _DRIVER_FUNCTIONS = (
     "cuEventQuery",
     "cuStreamWaitEvent",
     "cuGetErrorName",
+    "cuMemcpyDtoHAsync_v2",
+    "cuMemcpyHtoDAsync_v2",
 )
 
 
@@ -55,6 +57,7 @@ def load_nccl() -> ctypes.CDLL:
 class NcclTransport(CclTransport):
     name = "nccl"
     on_device = True
+    copies = True
     xla_platform = "CUDA"
     dialect = Dialect(
         prefix="nccl",

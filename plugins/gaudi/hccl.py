@@ -19,12 +19,14 @@ _BRIDGE_FUNCTIONS = (
     "xLockDeviceAddress",
     "xUnlockDeviceAddress",
     "xSubmitEvents",
+    "xMemcpySync",
 )
 
 
 class HcclTransport(CclTransport):
     name = "hccl"
     on_device = True
+    copies = True
     dialect = Dialect(
         prefix="hccl",
         id_bytes=1032,

@@ -60,7 +60,8 @@ class DriverMemory:
         return np.frombuffer(raw, like.dtype)
 
 
-team = Team.gather(find_communicator(None), read_settings(os.environ))
+settings = read_settings(os.environ)
+team = Team.gather(find_communicator(None, settings), settings)
 rank, size = team.rank, team.size
 verdict = CudaBackend().probe(requested=True)
 assert verdict.status is Status.READY, verdict

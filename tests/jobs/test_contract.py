@@ -19,7 +19,8 @@ def test_shared_memory(ranks):
 
 @pytest.mark.once
 def test_between_nodes():
-    output = run_suite(3, "contract", "host", env=several_nodes(2)).succeeded()
+    env = several_nodes(2) | {"RANKWISE_HIERARCHICAL_ALLREDUCE": "off"}
+    output = run_suite(3, "host", env=env).succeeded()
     assert "3 ranks on 2 nodes, collectives: mpi (MPICH" in output
 
 

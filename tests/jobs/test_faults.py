@@ -1,68 +1,296 @@
-"""A rank that is late, gone or failing must not leave the job hanging."""
+"""A rank that is late, gone or failing must not leave the job hanging, or anything behind."""
+
+import re
+import sys
+import textwrap
+import threading
+import time
 
 import pytest
-from support.jobs import run_script, several_nodes
+from simulator import rig
+from support import hosts
+from support.jobs import MPIEXEC, run, several_nodes
+from support.leftovers import nothing_left_behind
 
 pytestmark = pytest.mark.once
 
-START = """
-import sys, time
+START = """\
+import os, signal, sys, time
 import collectives, devices
-rank = devices.initialize().rank
-collectives.barrier()
+from simulator import rig
+rank = (rig if "SIM_VENDOR" in os.environ else devices).initialize().rank
+collectives.allreduce(1.0)
+def announce(): print(f"fault at {time.time()}", flush=True)
 """
-LAYOUTS = pytest.mark.parametrize("env", [{}, several_nodes(2)], ids=["shared memory", "MPI"])
+HOST = r"\([\w.-]+\)"
+everywhere = pytest.mark.parametrize(
+    "where", ["shared memory", "nodes", pytest.param("cuda", marks=pytest.mark.exhaustive)]
+)
 
 
-@LAYOUTS
-def test_an_exception_on_one_rank_ends_the_job(env):
-    script = START + "1 / rank\ncollectives.allreduce(1.0)"
-    assert "ZeroDivisionError" in run_script(2, script, env=env).failed()
+@pytest.fixture
+def job(tmp_path):
+    """Runs a script under plain mpiexec."""
+
+    def job(ranks, source, where="shared memory", start=START, launch=None, **variables):
+        script = tmp_path / "train.py"
+        script.write_text(start + textwrap.dedent(source))
+        env = several_nodes(2) if where == "nodes" else {}
+        if where == "cuda":
+            env = rig.machine(tmp_path, "cuda")
+        command = [sys.executable, str(script)]
+        command = launch(command) if launch else [MPIEXEC, "-n", ranks, *command]
+        with nothing_left_behind(str(script)):
+            outcome = run(command, env | variables, deadline=120)
+        fault = re.search(r"fault at ([\d.]+)", outcome.output)
+        job.seconds_since_fault = fault and time.time() - float(fault[1])
+        return outcome
+
+    return job
 
 
-def test_a_rank_that_exits_early_is_named():
-    script = START + "if rank: collectives.allreduce(1.0, name='loss')"
-    assert "allreduce 'loss' cannot finish: rank 0 left" in run_script(2, script).failed()
+@everywhere
+def test_a_late_rank_is_reported_once_and_the_job_goes_on(job, where):
+    script = """
+        import tensorflow as tf
 
+        @tf.function
+        def step():
+            return collectives.allreduce(1.0, "sum", name="traced")
 
-def test_a_late_rank_is_reported_once_and_the_job_goes_on():
-    script = START + (
-        "time.sleep(4 * (rank == 0))\n"
-        "assert collectives.allreduce(1, 'sum', name='late') == 3\n"
-        "time.sleep(4 * (rank == 0))\n"
-        "collectives.barrier(timeout=60, name='expected')"
+        step()
+        time.sleep(6 * (rank == 0))
+        assert collectives.allreduce(1.0, "sum", name="late") == 3
+        time.sleep(6 * (rank > 0))
+        assert step() == 3
+        time.sleep(4 * (rank == 0))
+        collectives.barrier(timeout=60, name="expected")
+        time.sleep(3 * rank)  # ranks may finish at different times
+    """
+    output = job(3, script, where, RANKWISE_STALL_WARNING="2").succeeded()
+    eager = (
+        r"allreduce 'late' has waited 2 s for rank 0.\n"
+        r"  called at \S*train.py:16: assert collectives.allreduce.*\n"
+        rf"  rank 0 {HOST}: at \S*train.py:15: time.sleep"
     )
-    output = run_script(3, script, env={"RANKWISE_STALL_WARNING": "2"}).succeeded()
-    assert output.count("has waited 2 s in allreduce 'late' for rank 0") == 1
+    traced = r"allreduce 'traced' has waited 2 s for ranks 1-2.\n  called at \S*train.py:12: return"
+    assert [len(re.findall(report, output)) for report in (eager, traced)] == [1, 1], output
+    assert output.count("'late'") == 1
     assert "'expected'" not in output
 
 
-@LAYOUTS
-def test_a_timeout_ends_the_job_even_if_the_script_catches_it(env):
-    script = START + (
-        "time.sleep(600 * rank)\n"
-        "for _ in range(2):\n"
-        "    try: collectives.barrier(timeout=0.5)\n"
-        "    except Exception as error: print(type(error).__name__, error)"
-    )
-    output = run_script(2, script, env=env).failed()
+@everywhere
+def test_a_timeout_ends_the_job_even_if_the_script_catches_it(job, where):
+    script = """
+        time.sleep(600 * rank)
+        for _ in range(2):
+            try: collectives.barrier(timeout=0.5)
+            except Exception as error: print(type(error).__name__, error, flush=True)
+        time.sleep(600)
+    """
+    output = job(2, script, where).failed()
+    assert output.count("rankwise: error: barrier has waited 0.5 s for rank 1") == 1
     assert "DeadlineExceededError" in output
-    assert "Rank 0 has waited 0.5 s in barrier" in output
     assert "This group has failed" in output
 
 
-def test_a_second_thread_gets_an_error_and_no_mixed_data():
-    script = START + (
-        "import pytest, threading, tensorflow as tf\n"
-        "results = []\n"
-        "first = threading.Thread(target=lambda: results.append(collectives.allreduce(1, 'sum')))\n"
-        "time.sleep(3 * rank)\n"
-        "first.start()\n"
-        "if rank == 0:\n"
-        "    time.sleep(1)\n"
-        "    with pytest.raises(tf.errors.FailedPreconditionError, match='from one thread'):\n"
-        "        collectives.allreduce(100, 'sum')\n"
-        "first.join()\n"
-        "assert results == [2]"
-    )
-    run_script(2, script).succeeded()
+def test_groups_that_wait_for_each_other(job):
+    script = """
+        groups = [collectives.new_group([0, 1]) for _ in range(2)]
+        collectives.barrier(3, group=groups[rank], name=f"in group {rank}")
+    """
+    output = job(2, script).failed()
+    assert re.search(rf"rank [01] {HOST}: waiting in barrier 'in group [01]' at", output), output
+
+
+@pytest.mark.parametrize("where", ["shared memory", "nodes"])
+def test_a_rank_that_freezes_in_a_transfer(job, where):
+    script = """
+        import threading, tensorflow as tf
+        value = tf.ones([1 << 24])
+        if rank == 0:
+            threading.Timer(1, os.kill, [os.getpid(), signal.SIGSTOP]).start()
+        while True:
+            collectives.allreduce(value, name="gradients")
+    """
+    output = job(3, script, where, RANKWISE_TIMEOUT="15").failed()
+    assert re.search(rf"'gradients' has waited 15 s for rank 0.*\n.*\n.*{HOST}: no answer", output)
+
+
+@pytest.mark.skipif(hosts.obstacle() is not None, reason=str(hosts.obstacle()))
+def test_a_link_that_is_cut_in_a_transfer(job):
+    script = """
+        import tensorflow as tf
+        while True:
+            collectives.allreduce(tf.ones([1 << 22]), name="gradients")
+    """
+    with hosts.two_hosts(rate="100mbit") as pair:
+        finished = threading.Event()
+
+        def cut_once_data_flows():
+            while not finished.wait(0.1):
+                if pair.sent_bytes(0) > 4 << 20:
+                    pair.cut()
+                    break
+
+        cutter = threading.Thread(target=cut_once_data_flows)
+        cutter.start()
+        try:
+            launch = lambda command: pair.launch((2, 1), command)  # noqa: E731
+            output = job(3, script, launch=launch, RANKWISE_TIMEOUT="15").failed()
+        finally:
+            finished.set()
+            cutter.join()
+    assert re.search(r"'gradients' has waited 15 s for ranks? [\d-]+", output), output
+
+
+def test_a_vendor_call_that_never_returns(job):
+    script = """
+        rig.set_value("hold_until_matmuls", 10**9)
+        collectives.allreduce(1.0, name="held").numpy()
+    """
+    output = job(2, script, "cuda", RANKWISE_TIMEOUT="15").failed()
+    assert output.count("rankwise: error: allreduce 'held' has waited 15 s in mid-transfer") == 1
+
+
+@pytest.mark.parametrize("first", ["", "from mpi4py import MPI"], ids=["MPI_Init", "meeting"])
+def test_a_rank_that_never_initializes(job, first):
+    script = f"""
+        import os, time, devices
+        {first}
+        time.sleep(600 * int(os.environ["PMI_RANK"]))
+        devices.initialize()
+    """
+    output = job(2, script, start="", RANKWISE_TIMEOUT="2").failed()
+    assert "devices.initialize() has waited 2 s for the other ranks" in output
+
+
+def test_a_rank_that_hangs_inside_initialize(job):
+    script = """
+        import os, time, devices
+        from devices.cpu import CpuBackend
+
+        class Slow(CpuBackend):
+            def probe(self, requested):
+                time.sleep(600 * int(os.environ["PMI_RANK"]))
+                return super().probe(requested)
+
+        devices.register(Slow)
+        devices.initialize()
+    """
+    output = job(2, script, start="", RANKWISE_TIMEOUT="4").failed()
+    assert re.search(rf"has waited 4 s for rank 1.*\n.*\n.*{HOST}: at \S*train.py:7", output)
+
+
+@pytest.mark.parametrize(
+    ("fault", "code", "message", "where"),
+    [
+        ("1 / 0", 1, rf"ZeroDivisionError: .*\n.*Rank 1 {HOST} raised the Zero", "shared memory"),
+        ("sys.exit(3)", 3, rf"Rank 1 {HOST} called sys.exit\(3\)", "nodes"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", None, "", "shared memory"),
+        pytest.param("sys.exit('no data')", 1, "no data", "cuda", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_failing_rank_ends_those_that_wait_and_those_that_work(job, fault, code, message, where):
+    script = f"""
+        if rank == 1:
+            announce()
+            {fault}
+        time.sleep(600) if rank else collectives.allreduce(1.0)
+    """
+    outcome = job(3, script, where)
+    assert re.search(message, outcome.failed()), outcome.output
+    assert code in (None, outcome.code)
+    assert job.seconds_since_fault < 10
+
+
+@everywhere
+def test_a_rank_that_exits_cleanly_is_named(job, where):
+    script = """
+        if rank == 0:
+            announce()
+            try: sys.exit(1)
+            except SystemExit: sys.exit()
+        collectives.allreduce(1.0, name="loss")
+    """
+    output = job(3, script, where).failed()
+    assert re.search(rf"allreduce 'loss' cannot finish: rank 0 {HOST} left", output), output
+    assert job.seconds_since_fault < 10
+
+
+@everywhere
+def test_ctrl_c_in_a_collective(job, where):
+    script = """
+        import threading
+        if rank:
+            time.sleep(600)
+        threading.Timer(1, lambda: (announce(), os.kill(os.getpid(), signal.SIGINT))).start()
+        collectives.allreduce(1.0)
+    """
+    outcome = job(2, script, where)
+    assert outcome.code == 130, outcome.output
+    assert "KeyboardInterrupt" in outcome.output
+    assert job.seconds_since_fault < 10
+
+
+@pytest.mark.parametrize("first", ["", "from mpi4py import MPI"], ids=["our MPI", "the script's"])
+def test_workers_are_not_ranks(job, first):
+    script = f"""
+        import multiprocessing, os, signal, sys, time
+        {first}
+        import pytest
+        import collectives, devices
+
+        rank = devices.initialize().rank
+
+        def work(expected_rank):
+            assert (devices.rank(), devices.size()) == (expected_rank, 2)
+            with pytest.raises(devices.ConfigurationError, match="started by a rank"):
+                collectives.new_group([0])
+            with pytest.raises(devices.ConfigurationError, match="started by a rank"):
+                collectives.allreduce(one)
+            devices.shutdown()
+
+        import tensorflow as tf
+        one = tf.constant(1.0)
+        if __name__ == "__main__":
+            collectives.allreduce(one)
+            for method in ["fork", "spawn"][: 1 + rank]:
+                worker = multiprocessing.get_context(method).Process(target=work, args=[rank])
+                worker.start()
+                worker.join()
+                assert worker.exitcode == 0
+            for code, end in [(0, sys.exit), (4, lambda: sys.exit(4)), (1, lambda: 1 / 0)]:
+                if (child := os.fork()) == 0:
+                    end()
+                assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == code
+
+            try:  # a Ctrl-C that the script has dealt with must not fail a later wait
+                signal.raise_signal(signal.SIGINT)
+            except KeyboardInterrupt:
+                time.sleep(rank)
+            assert collectives.allreduce(one, "sum") == 2
+            if "MPI" in globals():
+                devices.shutdown()
+                assert MPI.COMM_WORLD.allreduce(1) == 2
+                devices.initialize()
+                MPI.Finalize()
+    """
+    assert "ends the job" not in job(2, script, start="").succeeded()
+
+
+def test_a_second_thread_gets_an_error_and_no_mixed_data(job):
+    script = """
+        import pytest, threading, tensorflow as tf
+        results = []
+        first = threading.Thread(target=lambda: results.append(collectives.allreduce(1, "sum")))
+        time.sleep(3 * rank)
+        first.start()
+        if rank == 0:
+            time.sleep(1)
+            with pytest.raises(tf.errors.FailedPreconditionError, match="from one thread"):
+                collectives.allreduce(100, "sum")
+        first.join()
+        assert results == [2]
+    """
+    job(2, script).succeeded()

@@ -77,15 +77,20 @@ SIM_EXPORT int cuEventRecord(Marker* event, Stream* stream) {
 }
 SIM_EXPORT int cuEventQuery(Marker* event) { return event->poll() ? 0 : kNotReady; }
 
+SIM_EXPORT int cuMemcpyDtoHAsync_v2(char* to, const void* from, size_t bytes, Stream* stream) {
+  value("staged_bytes") += bytes;
+  return in_context([&] { stream->add([=] { std::copy_n(reach(from), bytes, to); }); });
+}
+SIM_EXPORT int cuMemcpyHtoDAsync_v2(void* to, const char* from, size_t bytes, Stream* stream) {
+  return in_context([&] { stream->add([=] { std::copy_n(from, bytes, reach(to)); }); });
+}
+
 // For tests that have no TensorFlow to allocate for them.
 SIM_EXPORT int cuMemAlloc_v2(void** address, size_t bytes) {
   return in_context([&] { *address = allocate(bytes); });
 }
 SIM_EXPORT int cuMemcpyHtoD_v2(void* to, const char* from, size_t bytes) {
   return in_context([&] { std::copy_n(from, bytes, reach(to)); });
-}
-SIM_EXPORT int cuMemcpyHtoDAsync_v2(void* to, const char* from, size_t bytes, Stream* stream) {
-  return in_context([&] { stream->add([=] { std::copy_n(from, bytes, reach(to)); }); });
 }
 SIM_EXPORT int cuMemcpyDtoH_v2(char* to, const void* from, size_t bytes) {
   return in_context([&] { std::copy_n(reach(from), bytes, to); });

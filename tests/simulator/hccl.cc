@@ -84,6 +84,15 @@ SIM_EXPORT int hcclxSubmitEvents(Stream* stream, void** addresses, size_t count,
   return 0;
 }
 
+SIM_EXPORT int hcclxMemcpySync(void* to, const void* from, size_t bytes, int kind) {
+  constexpr int kToDevice = 1, kToHost = 2;
+  if (!device_is_set) return kNoDevice;
+  if (kind != (is_device(to) ? kToDevice : kToHost) || is_device(to) == is_device(from))
+    return kInvalidArgument;
+  if (kind == kToHost) value("staged_bytes") += bytes;
+  return kind == kToHost ? memcpy(to, reach(from), bytes) : memcpy(reach(to), from, bytes), 0;
+}
+
 SIM_EXPORT const char* hcclGetErrorString(int) { return "simulated failure"; }
 SIM_EXPORT int hcclCommGetAsyncError(Communicator*, int* state) {
   return *state = value("link_is_down") ? kSocketError : 0, 0;

@@ -128,6 +128,7 @@ void Communicator::combine(void* recv, size_t count, Type type, Op op, const std
 void Communicator::reduce(const void* send, void* recv, size_t count, Type type, Op op, int root) {
   const std::string tag = tag_of("reduce", count, type, op);
   value("reduced_bytes") += count * width(type);
+  value("reduced_among_" + std::to_string(size)) += count * width(type);
   sends_.push_back([=] {
     for (int peer = 0; peer < size; ++peer)
       if (root < 0 || peer == root) post(peer, tag, read_device(send, count * width(type)));

@@ -11,6 +11,7 @@ CACHE = REPOSITORY / "build" / "tests"
 
 def shared_library(name, sources, flags=(), depends=()):
     """The path of `name`, in a folder of its own."""
+    flags = [*flags, *os.environ.get("CXXFLAGS", "").split()]
     digest = hashlib.sha256(repr([name, *map(str, flags)]).encode())
     for path in sorted([*sources, *depends]):
         digest.update(path.read_bytes())

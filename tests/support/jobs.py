@@ -16,6 +16,7 @@ import pytest
 TESTS = Path(__file__).parents[1]
 REPOSITORY = TESTS.parent
 RANKWISE = Path(sys.executable).with_name("rankwise")
+MPIEXEC = RANKWISE.with_name("mpiexec")
 
 
 def several_nodes(count):
@@ -74,8 +75,11 @@ def run(command, env=None, deadline=180, cwd=None):
 
 
 def run_python(ranks, *arguments, **options):
-    """`ranks=None` runs plain Python, with no launcher."""
+    """`ranks=None` runs plain Python, with no launcher. A tuple gives the ranks of each node."""
     launcher = [] if ranks is None else [RANKWISE, "run", "-n", ranks]
+    if isinstance(ranks, tuple):
+        nodes = ",".join(f"127.0.0.{node + 1}:{slots}" for node, slots in enumerate(ranks))
+        launcher = [MPIEXEC, "-launcher", "fork", "-hosts", nodes, "-n", sum(ranks)]
     return run([*launcher, sys.executable, *arguments], **options)
 
 
@@ -94,7 +98,9 @@ def run_suite(ranks, *suites, select="", env=None, deadline=900):
     )
     if outcome.code == 0:
         counts = re.findall(r"(\d+) passed", outcome.output)
-        assert len(counts) == (ranks or 1), outcome.output
+        assert len(counts) == (sum(ranks) if isinstance(ranks, tuple) else ranks or 1), (
+            outcome.output
+        )
         assert len(set(counts)) == 1, outcome.output
     return outcome
 

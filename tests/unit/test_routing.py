@@ -5,7 +5,7 @@ from rankwise_plugins.ccl import CclTransport
 from rankwise_plugins.cuda.nccl import NcclTransport
 from rankwise_plugins.gaudi.hccl import HcclTransport
 
-from collectives.routing import moves_by_vendor, reduction_route
+from collectives.routing import allreduce_route, moves_by_vendor, reduction_route
 
 
 def unopened(transport):
@@ -37,7 +37,23 @@ NCCL, HCCL = unopened(NcclTransport), unopened(HcclTransport)
 )
 def test_reductions(vendor, dtype, op, compression, expected):
     route = reduction_route(vendor, "allreduce", dtype, op, compression)
-    assert (route[1:] if route.uses_vendor else None) == expected
+    assert (route[1:3] if route.uses_vendor else None) == expected
+
+
+@pytest.mark.parametrize(
+    ("vendor", "dtype", "op", "expected"),
+    [
+        (None, "float32", "mean", (False, "float32", "mean", True)),
+        (None, "bfloat16", "sum", (False, "float32", "sum", True)),
+        (None, "float16", "min", (False, "float16", "min", True)),
+        (None, "int8", "mean", (False, "int8", "mean", False)),
+        (NCCL, "int32", "sum", (False, "int32", "sum", True)),
+        (HCCL, "float32", "mean", (True, "float32", "sum", True)),
+    ],
+)
+def test_stages(vendor, dtype, op, expected):
+    assert allreduce_route(vendor, True, dtype, op) == expected
+    assert not allreduce_route(vendor, False, dtype, op).in_stages
 
 
 def test_hccl_moves_only_whole_pairs_of_bytes():

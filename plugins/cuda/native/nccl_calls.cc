@@ -19,9 +19,23 @@ class NcclCalls final : public CclCalls {
     int (*query_event)(void*);
     int (*wait_for_event)(void*, void*, unsigned);
     int (*get_error_name)(int, const char**);
+    int (*copy_to_host)(void*, uintptr_t, size_t, void*);
+    int (*copy_to_device)(uintptr_t, const void*, size_t, void*);
   };
 
   NcclCalls(const CclLibrary& library, const Runtime& cuda) : CclCalls(library), cuda_(cuda) {}
+
+  void to_host(const Transfer& transfer) override {
+    copy(transfer, [&](const Buffer& each) {
+      return cuda_.copy_to_host(each.recv, uintptr_t(each.send), each.bytes(), cuda_.stream);
+    });
+  }
+
+  void from_host(const Transfer& transfer) override {
+    copy(transfer, [&](const Buffer& each) {
+      return cuda_.copy_to_device(uintptr_t(each.recv), each.send, each.bytes(), cuda_.stream);
+    });
+  }
 
  private:
   static constexpr int kNcclInProgress = 7, kCudaNotReady = 600;
@@ -73,6 +87,16 @@ class NcclCalls final : public CclCalls {
       check_cuda(cuda_.destroy_event(event));
       return true;
     });
+  }
+
+  // On our stream, because the driver's blocking copy may return before the bytes have arrived.
+  void copy(const Transfer& transfer, const std::function<int(const Buffer&)>& start) {
+    void* done = nullptr;
+    run_in_scope([&] {
+      for (const Buffer& each : transfer) check_cuda(start(each));
+      done = record_on(cuda_.stream);
+    });
+    wait(done);
   }
 
   bool is_failure(int result) const override { return result != 0 && result != kNcclInProgress; }

@@ -19,13 +19,24 @@ class HcclCalls final : public CclCalls {
     int (*lock_address)(void*, void**);
     int (*unlock_address)(void*);
     int (*submit_events)(void*, void**, size_t, void (*)(void*), void*);
+    int (*copy)(void* to, const void* from, size_t bytes, int kind);
   };
 
   HcclCalls(const CclLibrary& library, const Runtime& bridge)
       : CclCalls(library), bridge_(bridge) {}
 
+  void to_host(const Transfer& transfer) override { copy(transfer, kDeviceToHost); }
+  void from_host(const Transfer& transfer) override { copy(transfer, kHostToDevice); }
+
  private:
   using Done = std::atomic<bool>;
+  static constexpr int kHostToDevice = 1, kDeviceToHost = 2;
+
+  void copy(const Transfer& transfer, int kind) {
+    check(bridge_.set_device(bridge_.device));
+    for (const Buffer& each : transfer)
+      check(bridge_.copy(each.recv, each.send, each.bytes(), kind));
+  }
 
   void run_in_scope(const std::function<void()>& launch) override {
     check(bridge_.set_device(bridge_.device));
@@ -55,7 +66,7 @@ class HcclCalls final : public CclCalls {
     check(unlock_all());
     std::vector<void*> outputs;
     for (const Buffer& buffer : transfer)
-      if (has_result(transfer, buffer)) outputs.push_back(buffer.recv);
+      if (has_result(transfer.only(buffer, lib_.size), buffer)) outputs.push_back(buffer.recv);
     // The callback runs under the bridge's locks, so it does no more than this.
     const auto mark = [](void* done) { *static_cast<Done*>(done) = true; };
     auto* done = new Done(false);
@@ -66,7 +77,7 @@ class HcclCalls final : public CclCalls {
   void wait(void* token) override {
     auto* done = static_cast<Done*>(token);
     poll_until([&] { return done->load(); });
-    delete done;  // not after a timeout, when the callback may still come
+    delete done;
     int state = 0;
     if (lib_.get_async_error) check(lib_.get_async_error(lib_.comm, &state));
     check(state);

@@ -54,7 +54,7 @@ def test_two_groups_on_two_threads():
     def work(group, start):
         for step in range(start, start + 100):
             value = np.full(1000 * (1 + step % 50), step, np.float32)
-            assert_same(allreduce(value, "sum", group=group), value * SIZE)
+            assert_same(allreduce(value, "sum", group=group, name=str(step)), value * SIZE)
 
     groups = [collectives.new_group(range(SIZE)) for _ in range(2)]
     with ThreadPoolExecutor(2) as pool:

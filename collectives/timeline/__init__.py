@@ -1,0 +1,45 @@
+"""A Chrome trace of every rank's calls. `native/timeline.h` records them, and rank 0 writes."""
+
+import os
+from pathlib import Path
+
+from devices import ConfigurationError, Team
+from devices.lifecycle import active_session
+
+from .recording import Recording
+
+_recording: Recording | None = None
+
+
+def start_timeline(path: "str | os.PathLike[str]") -> None:
+    """Starts writing a timeline to rank 0's `path`, in place of any other. Every rank calls it."""
+    record(active_session().team, path)
+
+
+def stop_timeline() -> None:
+    """Completes the file, as `devices.shutdown()` does too. Every rank calls it."""
+    team = active_session().team
+    if _recording is not None:
+        finish()
+        team.allgather(None)  # so that any rank may read the file next
+
+
+def record(team: Team, path: "str | os.PathLike[str] | None") -> None:
+    """Does nothing if `path` is None on the first rank."""
+    global _recording
+
+    def check() -> Path | None:
+        if path is not None and not isinstance(path, str | os.PathLike):
+            raise ConfigurationError(f"start_timeline({path!r}) is not valid. Pass a file name.")
+        return None if path is None else Path(path)
+
+    if (chosen := team.together(check)[0]) is not None:
+        finish()
+        _recording = Recording(team, chosen)
+
+
+def finish() -> None:
+    global _recording
+    recording, _recording = _recording, None
+    if recording is not None:
+        recording.finish()

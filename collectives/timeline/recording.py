@@ -1,0 +1,143 @@
+"""Carries each rank's spans to the first rank, twice a second, on a thread of its own."""
+
+import threading
+import time
+from collections import deque
+from ctypes import byref, c_uint64
+from pathlib import Path
+from typing import NamedTuple
+
+from devices import Team, exits
+from devices.errors import name_ranks
+from devices.log import logger
+
+from .. import core
+from . import clocks
+from .stragglers import Stragglers
+from .trace_file import GroupName, Span, TraceFile
+
+PERIOD_SECONDS = 0.5
+MOST_QUEUED_BYTES = 32 << 20
+CLOSING_SECONDS = 10  # how long the first rank waits for the others' last spans
+
+
+class _Batch(NamedTuple):
+    lines: bytes
+    groups: dict[int, GroupName]
+    origin: int
+    dropped: int
+    is_last: bool
+
+    def spans(self) -> list[Span]:
+        spans = []
+        for line in self.lines.decode(errors="replace").split("\n")[:-1]:
+            *numbers, title = line.split("\t", 6)
+            channel, number, size, *times = map(int, numbers)
+            began, opened, ended = (each - self.origin for each in times)
+            spans.append(Span(self.groups[channel], number, size, began, opened, ended, title))
+        return spans
+
+
+class Recording:
+    def __init__(self, team: Team, path: Path) -> None:
+        self._team, self._path = team, path
+        self._hosts = [member.host for member in team.members]
+        self._post = team.watch.post if team.watch else None
+        self._file: TraceFile | None = None
+        self._inbox: deque[tuple[int, _Batch]] = deque()
+        self._unfinished = set(range(team.size) if self._post else [0])
+        self._stragglers, self._dropped = Stragglers(), 0
+        self._lock, self._stop = threading.Lock(), threading.Event()
+        team.together(self._open)
+        self._origin = clocks.origin(team)
+        core.library().rankwise_record_timeline(True)
+        exits.last_words.append(self._save_what_there_is)
+        self._thread = threading.Thread(target=self._run, name="rankwise-timeline", daemon=True)
+        self._thread.start()
+
+    def finish(self) -> None:
+        core.library().rankwise_record_timeline(False)
+        self._stop.set()
+        self._thread.join()
+        exits.last_words.remove(self._save_what_there_is)
+        self._collect(is_last=True)
+        if self._team.rank != 0:
+            return
+        deadline = time.monotonic() + (0.3 if exits.is_failing() else CLOSING_SECONDS)
+        while self._write() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        if self._file is not None:
+            self._file.close()
+        self._file = None
+        notes = [f"Wrote the timeline to {self._path}.", self._stragglers.verdict(self._hosts)]
+        if self._dropped:
+            notes.append(f"{self._dropped} calls are missing: they came too fast to be written.")
+        if self._unfinished:
+            notes.append(f"It ends before {name_ranks(self._unfinished)} did.")
+        logger.info("%s", " ".join(notes))
+
+    def _open(self) -> None:
+        if self._team.rank == 0:
+            self._file = TraceFile(self._path, self._hosts)
+            if self._post:
+                self._post.handlers[_Batch] = self._receive
+
+    def _run(self) -> None:
+        while not self._stop.wait(PERIOD_SECONDS):
+            # Behind a backlog, spans stay in the core, which holds only so many.
+            if not (self._post and self._post.backlog):
+                self._collect(is_last=False)
+            self._write()
+
+    def _save_what_there_is(self) -> None:
+        self._collect(is_last=False)
+        self._write()
+
+    def _collect(self, is_last: bool) -> None:
+        dropped = c_uint64()
+        with self._lock:
+            lines = core.library().rankwise_take_timeline(byref(dropped))
+        if not (lines or is_last):
+            return
+        channels = {int(line[: line.index(b"\t")]) for line in lines.split(b"\n")[:-1]}
+        groups = {each: _name_group(*core.members_by_channel[each]) for each in channels}
+        batch = _Batch(lines, groups, self._origin, dropped.value, is_last)
+        if self._team.rank == 0:
+            self._receive(0, batch)
+        elif self._post:
+            self._post.send(0, batch)
+
+    def _receive(self, rank: int, batch: _Batch) -> None:
+        if self._file is None:
+            return
+        if sum(len(each.lines) for _, each in self._inbox.copy()) > MOST_QUEUED_BYTES:
+            batch = batch._replace(lines=b"", dropped=batch.dropped + batch.lines.count(b"\n"))
+        self._inbox.append((rank, batch))
+
+    def _write(self) -> bool:
+        """Returns whether more is to come."""
+        with self._lock:
+            for _ in range(len(self._inbox)):
+                rank, batch = self._inbox.popleft()
+                spans = batch.spans()
+                self._dropped += batch.dropped
+                self._stragglers.add(rank, spans)
+                self._unfinished -= {rank} if batch.is_last else set()
+                self._store(rank, spans)
+        return bool(self._unfinished) and self._file is not None
+
+    def _store(self, rank: int, spans: list[Span]) -> None:
+        try:
+            if self._file is not None:
+                self._file.add(rank, spans)
+        except OSError as error:
+            logger.warning(
+                "The timeline in %s ends here, and the job goes on: %s", self._path, error
+            )
+            self._file, file = None, self._file
+            assert file is not None
+            file.close()
+
+
+def _name_group(key: tuple[int, ...], ranks: tuple[int, ...]) -> GroupName:
+    return GroupName(key, ranks[0], len(ranks), name_ranks(ranks))

@@ -1,0 +1,41 @@
+"""Finds the script's own line in a stack that is mostly libraries."""
+
+import linecache
+import os
+import sys
+import sysconfig
+import threading
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+_OURS = ("devices", "collectives", "rankwise_plugins", "horovod")
+_LIBRARIES = (*_OURS, "tensorflow", "keras", "tf_keras", "tensorflow_estimator")
+
+
+def script_line(frames: Iterable[tuple[str, int]]) -> str:
+    """`train.py:42: loss = allreduce(loss)`, from files and lines listed innermost first."""
+    libraries = tuple(
+        folder + os.sep
+        for name in _LIBRARIES
+        for folder in getattr(sys.modules.get(name), "__path__", ())
+    )
+    for file, line in frames:
+        if not file.startswith(libraries) and not _is_python_itself(file):
+            text = linecache.getline(file, line).strip()
+            return f"{file}:{line}: {text}" if text else f"{file}:{line}"
+    return ""
+
+
+def line_of_thread(ident: int | None) -> str:
+    """Where a Python thread is now; where the main thread is, if `ident` is no such thread."""
+    frames = sys._current_frames()
+    frame = frames.get(ident or 0) or frames.get(threading.main_thread().ident or 0)
+    stack = traceback.walk_stack(frame) if frame else ()
+    return script_line((each.f_code.co_filename, line or 0) for each, line in stack)
+
+
+def _is_python_itself(file: str) -> bool:
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+    is_standard = file.startswith(sysconfig.get_path("stdlib") + os.sep) and not is_installed
+    return is_standard or file.startswith("<frozen ")

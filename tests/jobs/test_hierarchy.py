@@ -1,0 +1,68 @@
+"""The contract on two nodes, for each carrier and layout, with the hierarchy on and off.
+
+The nodes are MPICH's division of one machine, and the accelerators are simulated.
+"""
+
+import pytest
+from simulator import rig
+from support.jobs import run_script, run_suite, several_nodes
+
+LAYOUTS = {"2+2": (4, several_nodes(2)), "3+1": ((3, 1), {})}
+EVERYDAY = {("cpu", "3+1", "on")}
+
+
+def case(vendor, layout, switch):
+    marks = [rig.needs_tensorflow_2_15 if vendor == "gaudi" else pytest.mark.once]
+    marks += [] if (vendor, layout, switch) in EVERYDAY else [pytest.mark.exhaustive]
+    return pytest.param(vendor, layout, switch, marks=marks)
+
+
+@pytest.mark.parametrize(
+    ("vendor", "layout", "switch"),
+    [
+        case(vendor, layout, switch)
+        for vendor in ("cpu", "cuda", "gaudi")
+        for layout in LAYOUTS
+        for switch in ("on", "off")
+    ],
+)
+def test_contract(vendor, layout, switch, tmp_path):
+    ranks, env = LAYOUTS[layout]
+    env = env | {"RANKWISE_HIERARCHICAL_ALLREDUCE": switch}
+    if vendor != "cpu":
+        env |= rig.machine(tmp_path, vendor)
+    output = run_suite(ranks, "hierarchy", "contract", env=env).succeeded()
+    assert "4 ranks on 2 nodes" in output
+    assert "rankwise: warning" not in output
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("vendor", ["cpu", "cuda"])
+def test_what_auto_and_the_switches_choose(vendor, tmp_path):
+    script = """
+        import os, numpy as np, tensorflow as tf
+        import collectives, devices
+        from simulator import rig
+
+        has_vendor = "SIM_VENDOR" in os.environ
+
+        def check(expected, **arguments):
+            world = (rig if has_vendor else devices).initialize(**arguments)
+            route = collectives.route("float32")
+            assert world.hierarchical == ("hierarchical" in route) == expected, route
+            for length in (1, 2**20):
+                value = tf.fill([length], float(world.rank))
+                np.testing.assert_allclose(collectives.allreduce(value), 1, rtol=1e-6)
+            if not has_vendor:
+                compiled = tf.function(lambda x: collectives.allreduce(x, "sum"), jit_compile=True)
+                np.testing.assert_array_equal(compiled(value), 3)
+            devices.shutdown()
+            return route
+
+        assert ("KiB, else hierarchical" in check(not has_vendor)) == (not has_vendor)
+        os.environ["HOROVOD_HIERARCHICAL_ALLREDUCE"] = "1"
+        assert "else" not in check(True)
+        check(False, hierarchical=False)
+    """
+    env = rig.machine(tmp_path, vendor) if vendor != "cpu" else {}
+    run_script(3, script, env=env | several_nodes(2)).succeeded()

@@ -1,0 +1,122 @@
+"""Which library carries each stage of an allreduce, on two nodes, with the switch on or off."""
+
+import ctypes
+import os
+from collections import Counter
+from ctypes import POINTER, c_int, c_void_p
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+from support.answers import OPS, assert_same, reduced, values_by_rank
+
+import collectives
+import devices
+from collectives import allreduce, core
+
+WORLD = devices.current()
+IS_ON = os.environ["RANKWISE_HIERARCHICAL_ALLREDUCE"] == "on"
+WITHIN = WORLD.transport if WORLD.transport != "mpi" else "mpi (shared memory"
+SMALLEST_NODE = min(collectives.allgather_object(WORLD.local_size))
+LENGTH = 3 << 19  # several chunks, in equal shards
+
+Alltoallv = ctypes.CFUNCTYPE(c_int, c_void_p, POINTER(c_int), *[c_void_p] * 8)
+
+
+@pytest.fixture(scope="module")
+def tapped():
+    """All ranks, and the bytes that their reductions hand to MPI, by the size of communicator."""
+    sent, callbacks, find_library = Counter(), [], core._mpi_library
+
+    def tapped_library(team):
+        words = find_library(team)
+        place = 2 + core._MPI_FUNCTIONS.index("Ialltoallv")
+        real = Alltoallv(words[place])
+
+        def count(data, counts, *more):
+            sent[team.size] += sum(counts[: team.size])
+            return real(data, counts, *more)
+
+        callbacks.append(Alltoallv(count))
+        words[place] = ctypes.cast(callbacks[-1], c_void_p).value
+        return words
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(core, "_mpi_library", tapped_library)
+        group = collectives.new_group(range(WORLD.size))
+    yield group, sent
+    group.close()
+
+
+def vendor_counters():
+    """Bytes that the simulated library reduced within the node and over all ranks, and staged."""
+    if "SIM_VENDOR" not in os.environ:
+        return np.zeros(3, int)
+    from simulator import rig
+
+    sizes = (WORLD.local_size, WORLD.size)
+    return np.array([*(rig.count(f"reduced_among_{n}") for n in sizes), rig.count("staged_bytes")])
+
+
+def test_context_and_route():
+    assert WORLD.node_count == 2
+    assert WORLD.hierarchical == IS_ON
+    route = collectives.route("float32")
+    assert ("hierarchical" in route) == IS_ON
+    if IS_ON and WORLD.local_size > 1:
+        assert f"hierarchical, {WITHIN}" in route
+        assert f"within nodes and mpi ({MPI.get_vendor()[0]}" in route
+    assert "hierarchical" not in collectives.route("int64", "mean")
+
+
+def test_who_carries_each_stage(tapped, size):
+    group, sent = tapped
+    sent.clear()
+    before = vendor_counters()
+    total = allreduce(np.ones(LENGTH, np.float32), "sum", group=group)
+    assert_same(total, np.full(LENGTH, size, np.float32))
+
+    whole, has_vendor = 4 * LENGTH, "SIM_VENDOR" in os.environ
+    shard = whole // SMALLEST_NODE * (WORLD.local_rank < SMALLEST_NODE)
+    if IS_ON:
+        by_mpi, by_vendor = {2: shard // 2}, [whole, 0, shard]
+    else:
+        by_mpi = {size: whole * (size - 1) // size * (WORLD.transport == "mpi")}
+        by_vendor = [0, whole, 0]
+    assert +sent == +Counter(by_mpi)
+    assert (vendor_counters() - before).tolist() == (by_vendor if has_vendor else [0, 0, 0])
+
+
+@pytest.mark.skipif(not IS_ON, reason="is about the stage between nodes")
+def test_compression_halves_what_crosses(tapped):
+    group, sent = tapped
+    crossed = []
+    for compression in (None, "bfloat16"):
+        sent.clear()
+        allreduce(np.ones(LENGTH, np.float32), "sum", compression=compression, group=group)
+        crossed.append(sent[2])
+    assert crossed[0] == 2 * crossed[1]
+    assert bool(crossed[0]) == (WORLD.local_rank < SMALLEST_NODE)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_lengths_around_shards_and_chunks(op, rank, size):
+    lengths = (0, 1, 3, 255, 256, 257, 513, 2**18 - 1, 2**19 + 1, 5, 2**18)
+    cases = [values_by_rank(length, size, (length,), "float32") for length in lengths]
+    for result, values in zip(allreduce([c[rank] for c in cases], op), cases, strict=True):
+        assert_same(result, reduced(values, op), roundings=2 * (op == "mean"))
+
+
+@pytest.mark.parametrize("ranks", [(0, 1, 3), (1, 2, 3), (0, 3), (0, 2)])
+def test_groups_that_span_nodes(ranks, rank):
+    nodes = Counter(np.take(collectives.allgather_object(WORLD.node_rank), ranks))
+    group = collectives.new_group(ranks)
+    if group.rank is not None:
+        can_stage = len(nodes) > 1 and max(nodes.values()) > 1
+        assert ("hierarchical" in collectives.route("float32", group=group)) == (
+            IS_ON and can_stage
+        )
+        values = values_by_rank(0, len(ranks), (300_001,), "float32")
+        result = allreduce(values[group.rank], group=group)
+        assert_same(result, reduced(values, "mean"), roundings=2)
+    group.close()
