@@ -1,10 +1,14 @@
 """The command line."""
 
+import sys
 from importlib import import_module
+from pathlib import Path
 
 import click
 
-_COMMANDS = ("run", "bench")
+from .doctor.shadows import find_shadows
+
+_COMMANDS = ("run", "doctor", "bench")
 
 
 class _LazyGroup(click.Group):
@@ -16,7 +20,13 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
         if name not in _COMMANDS:
             return None
-        command: click.Command = getattr(import_module(f".{name}.command", __package__), name)
+        try:
+            module = import_module(f".{name}.command", __package__)
+        except Exception as error:
+            if shadows := find_shadows(Path.cwd(), sys.path):
+                raise click.ClickException(f"{shadows[0]} ({error})") from None
+            raise
+        command: click.Command = getattr(module, name)
         return command
 
 

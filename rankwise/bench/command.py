@@ -12,7 +12,7 @@ import click
 
 import devices
 from collectives.transport import DTYPES, REDUCE_OPS
-from devices.launchers import detect_launch
+from devices.launchers import own_launch
 from devices.lifecycle import active_session
 
 from . import plot
@@ -119,7 +119,7 @@ def _check(options: Options, min_bytes: int, max_bytes: int, plot_file: Path | N
 
 def _launch(ranks: int, options: Options) -> NoReturn:
     """Becomes `rankwise run`, which starts this same command line as each rank."""
-    launch = detect_launch(os.environ)
+    launch = own_launch()
     if launch and launch.fewest_processes > 1:
         raise devices.ConfigurationError(
             f"-n {ranks} would start a job inside each rank that {launch.launcher.name} has "

@@ -1,0 +1,45 @@
+"""The options of `rankwise doctor`. It imports `devices` only once nothing shadows that."""
+
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from .shadows import find_shadows, without_shadows
+
+
+@click.command(context_settings={"show_default": True})
+@click.option(
+    "-n",
+    "-np",
+    "ranks",
+    type=click.IntRange(min=1),
+    help="Preview the device and cores of each of this many ranks.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the text.")
+@click.option(
+    "--timeout",
+    type=click.IntRange(min=1, max=86400),
+    default=180,
+    metavar="SECONDS",
+    help="After which a check counts as hung.",
+)
+def doctor(ranks: int | None, as_json: bool, timeout: int) -> None:
+    """Say whether a job would start, on what, and why.
+
+    Under a launcher it checks all ranks together: rankwise run -n 2 rankwise doctor
+    The exit status is 0 only if a job would start.
+    """
+    shadows = find_shadows(Path.cwd(), sys.path)
+    sys.path[:] = without_shadows(sys.path, shadows)
+    from .examination import examine
+    from .text import render
+
+    with examine(shadows, ranks, timeout) as (report, is_speaker):
+        if is_speaker and as_json:
+            click.echo(json.dumps({"ok": not report.problems, **asdict(report)}, indent=2))
+        elif is_speaker:
+            click.echo(render(report))
+    sys.exit(1 if report.problems else 0)

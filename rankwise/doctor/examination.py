@@ -1,0 +1,86 @@
+"""The order of the checks. This process itself loads no TensorFlow, MPI or driver."""
+
+import os
+import socket
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+from devices.launchers import Launch, own_launch
+
+from .evidence import evidence_for
+from .isolation import Failure, ask, asked
+from .report import Report
+from .shadows import Shadow
+from .survey import survey
+from .trial import try_job
+from .versions import installed_versions, load_mpi, load_tensorflow
+
+
+@contextmanager
+def examine(
+    shadows: Sequence[Shadow], ranks: int | None, seconds: float
+) -> Iterator[tuple[Report, bool]]:
+    """The report, and whether this process is the one to print it.
+
+    Print inside the block: the ranks leave it together, and the first to fail ends the job.
+    """
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    launch = own_launch()
+    report = _survey(ranks, seconds)
+    report.launcher = launch.launcher.name if launch else None
+    report.versions = installed_versions()
+    report.warnings += dict.fromkeys(str(each) for each in shadows if each.is_source_tree)
+    report.problems += [str(each) for each in shadows if not each.is_source_tree]
+    tensorflow_works = _check_tensorflow(report, seconds)
+    _check_mpi(report, launch, ranks, seconds)
+
+    rank = None
+    with ExitStack() as trial:
+        if launch or tensorflow_works:  # peers wait for this rank, whatever is wrong with it
+            try:
+                job = partial(try_job, report, tensorflow_works)
+                report, rank = trial.enter_context(asked(job, seconds))
+            except Failure as failure:
+                report.problems.append(f"Starting a job on {socket.gethostname()} {failure}")
+        if rank is None and launch and launch.rank > 0:
+            # The ranks could not meet. The first one may never learn why.
+            sys.stderr.write(f"On rank {launch.rank}: {report.problems[-1]}\n")
+        if report.backend:
+            nodes = len({each.node for each in report.ranks})
+            report.evidence = evidence_for(report.backend, report.transport, nodes)
+        yield report, (launch.rank if rank is None and launch else rank or 0) == 0
+
+
+def _survey(ranks: int | None, seconds: float) -> Report:
+    try:
+        return ask(partial(survey, ranks), seconds)
+    except Failure as failure:
+        return Report(problems=[f"Looking for hardware {failure}"])
+
+
+def _check_tensorflow(report: Report, seconds: float) -> bool:
+    try:
+        report.versions |= ask(load_tensorflow, seconds)
+    except Failure as failure:
+        report.problems.append(
+            f"Importing TensorFlow {failure}\nSee `{sys.executable} -X faulthandler -c 'import "
+            "tensorflow'`. Common causes: a vendor's plugin for another TensorFlow, two "
+            "TensorFlow packages at once, a processor without AVX."
+        )
+        return False
+    return True
+
+
+def _check_mpi(report: Report, launch: Launch | None, ranks: int | None, seconds: float) -> None:
+    try:
+        versions, obstacle = ask(load_mpi, seconds)
+        report.versions |= versions
+    except Failure as failure:
+        obstacle = f"Loading the MPI library {failure}"
+    if obstacle and not launch:  # under a launcher, the trial shows whether it matters
+        if ranks:
+            report.problems.append(obstacle)
+        else:
+            report.warnings.append(f"`rankwise run` would fail, though one rank works. {obstacle}")

@@ -1,0 +1,102 @@
+"""Runs a check in a child process, where it may crash or hang without taking `doctor` along."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection, Pipe
+from typing import IO, TypeVar
+
+from devices.errors import describe_exception
+
+T = TypeVar("T")
+
+_CHILD = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve()"
+_LAST_LINES = 8
+_EXIT_SECONDS = 20
+
+
+class Failure(Exception):
+    """Its text completes a sentence such as "Importing TensorFlow ..."."""
+
+
+def ask(check: Callable[[], T], seconds: float) -> T:
+    with asked(check, seconds) as answer:
+        return answer
+
+
+@contextmanager
+def asked(check: Callable[[], T], seconds: float) -> Iterator[T]:
+    """What `check` returns. The child lives until the block ends.
+
+    It has this process's variables and open files, so under a launcher it can be the rank.
+    """
+    own_end, childs_end = Pipe()
+    os.set_inheritable(childs_end.fileno(), True)
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        child = subprocess.Popen(
+            [sys.executable, "-c", _CHILD, str(childs_end.fileno()), *sys.path],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            close_fds=False,
+        )
+        childs_end.close()
+        try:
+            yield _converse(child, own_end, check, seconds, log)
+        except Failure:
+            child.kill()
+            raise
+        finally:
+            own_end.close()
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(_EXIT_SECONDS)
+            child.kill()
+            child.wait()
+
+
+def _converse(
+    child: "subprocess.Popen[bytes]",
+    connection: Connection,
+    check: Callable[[], T],
+    seconds: float,
+    log: IO[str],
+) -> T:
+    answer: T
+    try:
+        connection.send(check)
+        if not connection.poll(seconds):
+            raise Failure(f"did not finish within --timeout {seconds:g} s.{_last_lines(log)}")
+        answer, error = connection.recv()
+    except (EOFError, ConnectionError):
+        raise Failure(f"{_describe_end(child.wait())}.{_last_lines(log)}") from None
+    if error:
+        raise Failure(f"failed: {error}")
+    return answer
+
+
+def _describe_end(status: int) -> str:
+    if status >= 0:
+        return f"ended the process with status {status}"
+    return f"crashed the process: {signal.strsignal(-status)} (signal {-status})"
+
+
+def _last_lines(log: IO[str]) -> str:
+    log.seek(0)
+    lines = log.read().strip().splitlines()[-_LAST_LINES:]
+    return "\n".join([" Its last output:", *(f"  | {line}" for line in lines)]) if lines else ""
+
+
+def serve() -> None:
+    """The child's side."""
+    connection = Connection(int(sys.argv[1]))
+    os.set_inheritable(connection.fileno(), False)  # a daemon that held it would hide a crash
+    try:
+        connection.send((connection.recv()(), ""))
+    except Exception as error:
+        connection.send((None, describe_exception(error)))
+    with suppress(EOFError):
+        connection.recv()

@@ -1,0 +1,52 @@
+"""Makes one report of all ranks'. What they differ in is said with the ranks."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from devices.errors import name_camps, name_ranks, ranks_by_value
+
+from .report import Report, Setting
+
+
+def merge(reports: Sequence[Report]) -> Report:
+    """The rest is the first rank's."""
+
+    def attributed(texts_by_rank: Sequence[Sequence[str]]) -> list[str]:
+        pairs = ((rank, text) for rank, own in enumerate(texts_by_rank) for text in own)
+        return [
+            text if len(ranks) == len(reports) else f"On {name_ranks(ranks)}: {text}"
+            for text, ranks in ranks_by_value(pairs).items()
+        ]
+
+    def same_or_camps(values: Sequence[object]) -> object:
+        return values[0] if len(set(values)) == 1 else name_camps(enumerate(values))
+
+    names = dict.fromkeys(name for report in reports for name in report.versions)
+    settings = [{each.variable: each for each in report.settings} for report in reports]
+    verdicts = ranks_by_value(
+        (rank, verdict) for rank, report in enumerate(reports) for verdict in report.backends
+    )
+    return replace(
+        reports[0],
+        versions={
+            name: str(same_or_camps([report.versions.get(name, "none") for report in reports]))
+            for name in names
+        },
+        settings=[
+            Setting(
+                name,
+                same_or_camps([own[name].value for own in settings]),
+                str(same_or_camps([own[name].source for own in settings])),
+            )
+            for name in settings[0]
+            if all(name in own for own in settings)
+        ],
+        backends=[
+            verdict if len(ranks) == len(reports) else replace(verdict, ranks=tuple(ranks))
+            for verdict, ranks in verdicts.items()
+        ],
+        ranks=[rank for report in reports for rank in report.ranks],
+        allreduce_verified=all(report.allreduce_verified for report in reports),
+        warnings=attributed([report.warnings for report in reports]),
+        problems=attributed([report.problems for report in reports]),
+    )

@@ -1,0 +1,64 @@
+"""What `doctor` has found. The fields are the keys of its JSON."""
+
+from dataclasses import dataclass, field
+
+from devices import Device
+
+
+@dataclass(frozen=True)
+class Setting:
+    variable: str
+    value: object
+    source: str
+
+
+@dataclass(frozen=True)
+class BackendVerdict:
+    name: str
+    status: str
+    reason: str
+    fix: str
+    chosen: bool
+    ranks: tuple[int, ...] = ()
+    """Those that it holds for, if not all."""
+
+
+@dataclass(frozen=True)
+class Rank:
+    rank: int
+    node: int
+    host: str
+    device: Device | None
+    cpus: list[int]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    part: str
+    level: str
+    details: str
+
+
+@dataclass
+class Report:
+    """Whatever could not be found out stays empty."""
+
+    versions: dict[str, str] = field(default_factory=dict)
+    launcher: str | None = None
+    settings: list[Setting] = field(default_factory=list)
+    backends: list[BackendVerdict] = field(default_factory=list)
+    devices: list[Device] = field(default_factory=list)
+    """Those that the first rank may take."""
+    ranks: list[Rank] = field(default_factory=list)
+    preview: list[Rank] = field(default_factory=list)
+    transport: str | None = None
+    routes: dict[str, str] = field(default_factory=dict)
+    allreduce_verified: bool = False
+    evidence: list[Evidence] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    """Each would keep a job from starting."""
+
+    @property
+    def backend(self) -> str | None:
+        return next((verdict.name for verdict in self.backends if verdict.chosen), None)

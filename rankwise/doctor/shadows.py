@@ -1,0 +1,54 @@
+"""Finds a user's files that `import` would take for Rankwise's packages."""
+
+from collections.abc import Sequence
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import NamedTuple
+
+_PACKAGES = ("devices", "collectives", "rankwise", "rankwise_plugins", "horovod")
+_HOME = Path(__file__).parents[2]
+
+
+class Shadow(NamedTuple):
+    package: str
+    path: Path
+    """The module's file, or the package's folder."""
+
+    @property
+    def is_source_tree(self) -> bool:
+        """A checkout of Rankwise is a natural place to be, though not for one's scripts."""
+        return (self.path.parent / "collectives/native").is_dir()
+
+    def __str__(self) -> str:
+        if self.is_source_tree:
+            return (
+                f"{self.path.parent} holds Rankwise's source, which shadows the installed packages "
+                "for a script that lies right there. Keep your scripts in another folder."
+            )
+        return (
+            f"{self.path} shadows Rankwise's `{self.package}` package, so `import {self.package}` "
+            "would load it instead. Rename it."
+        )
+
+
+def find_shadows(folder: Path, search_path: Sequence[str], home: Path = _HOME) -> list[Shadow]:
+    """For a script in `folder`. `home` is where Rankwise is installed."""
+    folders = list(dict.fromkeys(Path(entry).resolve() for entry in [str(folder), *search_path]))
+    if home.resolve() in folders:
+        del folders[folders.index(home.resolve()) :]
+    shadows = []
+    for package in _PACKAGES:
+        ours = home / package / "__init__.py"
+        for place in folders if ours.exists() else ():
+            spec = PathFinder.find_spec(package, [str(place)])
+            # A folder without __init__.py has no origin, and gives way to a real package.
+            if spec and spec.origin and not ours.samefile(spec.origin):
+                file = Path(spec.origin)
+                shadows.append(Shadow(package, file.parent if file.stem == "__init__" else file))
+    return shadows
+
+
+def without_shadows(search_path: Sequence[str], shadows: Sequence[Shadow]) -> list[str]:
+    """Their folders go last, since they may hold a plugin as well."""
+    folders = {shadow.path.parent for shadow in shadows}
+    return sorted(search_path, key=lambda entry: Path(entry).resolve() in folders)

@@ -1,0 +1,85 @@
+"""The report, for people."""
+
+import textwrap
+from collections.abc import Iterable, Sequence
+
+from tabulate import tabulate
+
+from devices.errors import name_ranks, ranks_by_value
+
+from .report import BackendVerdict, Rank, Report
+
+
+def render(report: Report) -> str:
+    is_alone = len(report.ranks) == 1
+    dtypes = list(report.routes)
+    routes = ranks_by_value(enumerate(report.routes.values()))
+    sections = {
+        "Versions": _table(report.versions.items()),
+        "Launcher": report.launcher or "none: this process is alone",
+        "Settings": _table((s.variable, _show(s.value), s.source) for s in report.settings),
+        "Backends": _table(map(_verdict_row, report.backends)),
+        "Devices": _table(
+            (device, device.uuid or "", _numa(device.numa_node)) for device in report.devices
+        ),
+        "Ranks": _rank_table(report.ranks),
+        f"Preview of `rankwise run -n {len(report.preview)}`": _rank_table(report.preview),
+        "Routes of a sum" + ", with several ranks" * is_alone: _table(
+            (", ".join(dtypes[i] for i in indices), way) for way, indices in routes.items()
+        ),
+        "How far this has been tested": _table(
+            (each.part, each.level, each.details) for each in report.evidence
+        ),
+        "Warnings": _paragraphs(report.warnings),
+        "Problems": _paragraphs(report.problems),
+    }
+    parts = [f"{title}\n{textwrap.indent(body, '  ')}" for title, body in sections.items() if body]
+    return "\n\n".join([*parts, _conclusion(report)])
+
+
+def _conclusion(report: Report) -> str:
+    if report.problems:
+        return "A job would not start."
+    if len(report.ranks) > 1:
+        return f"A job would start. An allreduce over {len(report.ranks)} ranks gave the right sum."
+    return (
+        "A job would start. Only one rank was tried: to check several together, run\n"
+        f"`rankwise run -n {max(2, len(report.preview))} rankwise doctor`."
+    )
+
+
+def _table(rows: Iterable[Sequence[object]], headers: Sequence[str] = ()) -> str:
+    cells = [list(map(str, row)) for row in rows]
+    return tabulate(cells, headers, "plain", disable_numparse=True) if cells else ""
+
+
+def _rank_table(ranks: Sequence[Rank]) -> str:
+    rows = ((r.rank, r.node, r.host, r.device or "none", _runs(r.cpus)) for r in ranks)
+    return _table(rows, ("rank", "node", "host", "device", "CPUs"))
+
+
+def _verdict_row(verdict: BackendVerdict) -> tuple[str, str, str]:
+    status = verdict.status + ", chosen" * verdict.chosen
+    if verdict.ranks:
+        status += f" on {name_ranks(verdict.ranks)}"
+    advice = filter(None, [verdict.reason, verdict.fix and f"Fix: {verdict.fix}"])
+    return verdict.name, status, "\n".join(textwrap.fill(text, 64) for text in advice)
+
+
+def _paragraphs(texts: Iterable[str]) -> str:
+    """Unwrapped, so that a search finds them."""
+    return "\n".join("- " + text.replace("\n", "\n  ") for text in texts)
+
+
+def _runs(numbers: Iterable[int]) -> str:
+    return name_ranks(numbers).partition(" ")[2].replace(" ", "")
+
+
+def _numa(node: int | None) -> str:
+    return "" if node is None else f"NUMA node {node}"
+
+
+def _show(value: object) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return f"{value:g}" if isinstance(value, float) else "unset" if value is None else str(value)

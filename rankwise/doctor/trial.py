@@ -1,0 +1,141 @@
+"""Starts a job as a script would, and tries an allreduce. It belongs in a child process."""
+
+import logging
+import os
+import socket
+import sys
+from dataclasses import replace
+
+import collectives
+import devices
+from collectives.routing import reduction_route
+from collectives.transport import DTYPES, Transport
+from devices import ConfigurationError, Team, mpi, registry
+from devices.errors import describe_exception
+from devices.lifecycle import active_session
+from devices.log import logger
+from devices.settings import VARIABLES, Settings, variable_of
+from devices.transports import HOST_TRANSPORT
+
+from .merging import merge
+from .report import Rank, Report
+from .survey import list_verdicts
+
+_ELEMENTS = 1 << 18  # too many to travel with the call's signature
+
+
+class _WarningCollector(logging.Handler):
+    def __init__(self, warnings: list[str]) -> None:
+        super().__init__(logging.WARNING)
+        self._warnings = warnings
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._warnings.append(record.getMessage())
+        print(record.getMessage(), file=sys.stderr, flush=True)  # for the report of a hang
+
+
+def try_job(own: Report, tensorflow_works: bool) -> tuple[Report, int | None]:
+    """Adds to this process's report and merges all ranks'. Also gives its rank, if they met."""
+    if not tensorflow_works:  # then `initialize` fails on all ranks, and crashes on none
+        sys.modules["tensorflow"] = None  # type: ignore[assignment]
+    for name in VARIABLES["timeline"]:  # the file may hold a real job's
+        os.environ.pop(name, None)
+    os.environ[variable_of("log_level")] = "warning"
+    logged: list[str] = []
+    logger.addHandler(_WarningCollector(logged))
+    failure = ""
+    try:
+        devices.initialize()
+        _inspect(own)
+    except Exception as error:
+        failure = describe_exception(error)
+
+    try:
+        team = Team.gather(mpi.find_communicator(None), Settings())
+    except ConfigurationError as error:
+        return replace(own, problems=[*own.problems, str(error)]), None
+    if not own.ranks:
+        node = team.nodes().index(team.own.node)
+        own.ranks = [Rank(team.rank, node, team.own.host, None, sorted(team.own.cores))]
+    everyone = team.allgather((own, logged, failure, tensorflow_works))
+    reports, logs, failures, works = zip(*everyone, strict=True)
+    team.close()
+
+    # The job says again much of what each rank has found alone.
+    report = merge(reports)
+    found = [text for each in reports for text in (*each.problems, *each.warnings)]
+
+    def news(texts: list[str]) -> list[str]:
+        return [t for t in dict.fromkeys(texts) if t and not any(known in t for known in found)]
+
+    report.warnings += news([text for log in logs for text in log])
+    report.problems += news(list(failures)) if all(works) else []
+    return report, team.rank
+
+
+def _inspect(report: Report) -> None:
+    world, session = devices.current(), active_session()
+    final = list_verdicts(session.selection.verdicts, world.backend)  # pinning may change them
+    report.backends = list({each.name: each for each in report.backends + final}.values())
+    report.devices = list(session.selection.verdict.devices)
+    cpus = sorted(os.sched_getaffinity(0))
+    report.ranks = [Rank(world.rank, world.node_rank, socket.gethostname(), world.device, cpus)]
+    if world.size == 1:
+        _foresee_routes(report)
+    else:
+        report.transport = world.transport
+        report.routes = {dtype: collectives.route(dtype).partition(": ")[2] for dtype in DTYPES}
+    if vendor := session.transports.vendor:
+        report.versions[vendor.name] = vendor.describe()
+    _verify(world)
+    report.allreduce_verified = True
+
+
+def _verify(world: devices.Context) -> None:
+    import numpy as np
+
+    from ..bench.cases import Case, samples_of
+    from ..bench.timing import count_wrong
+
+    wrong = 0
+    for count in (1, _ELEMENTS):
+        case = Case("allreduce", np.dtype("float32"), count)
+        for sample in samples_of(case, world.rank, world.size):
+            wrong += count_wrong([collectives.allreduce(sample.argument, "sum")], sample)
+    if wrong:
+        raise ConfigurationError(
+            f"An allreduce over {world.transport} gave wrong values. Do not train on this setup. "
+            "See whether RANKWISE_TRANSPORT=mpi or another MPI library is right, and report it."
+        )
+
+
+def _foresee_routes(report: Report) -> None:
+    """One rank exchanges nothing, so this asks about the library that several would use."""
+    session = active_session()
+    vendor: Transport | None = session.transports.vendor
+    if session.team.settings.transport == "auto":
+        vendor = _load_preferred(report)
+    report.transport = vendor.name if vendor else HOST_TRANSPORT
+    for dtype in DTYPES:
+        way = reduction_route(vendor, "allreduce", dtype, "sum")
+        report.routes[dtype] = report.transport if way.uses_vendor else HOST_TRANSPORT
+        if way.wire_dtype != dtype:
+            report.routes[dtype] += f" as a {way.wire_dtype} {way.wire_op}"
+    if vendor and vendor is not session.transports.vendor:
+        report.versions[vendor.name] = vendor.describe()
+        vendor.close()
+
+
+def _load_preferred(report: Report) -> Transport | None:
+    session = active_session()
+    for name in session.backend.transports:
+        try:
+            loaded: Transport = registry.transports()[name].load()(session.team)
+        except Exception as error:
+            report.warnings.append(
+                f"{name} cannot be loaded, so several ranks would exchange through host memory "
+                f"and MPI, which is slower. {describe_exception(error)}"
+            )
+        else:
+            return loaded
+    return None

@@ -1,0 +1,174 @@
+"""The parts of `rankwise doctor` that need no job."""
+
+import os
+import signal
+import sys
+import time
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+from support.jobs import REPOSITORY
+
+import collectives
+from devices import ConfigurationError, registry
+from rankwise.doctor import evidence, trial
+from rankwise.doctor.isolation import Failure, ask
+from rankwise.doctor.merging import merge
+from rankwise.doctor.report import BackendVerdict, Report, Setting
+from rankwise.doctor.shadows import find_shadows, without_shadows
+from rankwise.doctor.survey import survey
+from rankwise.doctor.text import render
+
+
+@pytest.fixture
+def machine(simulate, monkeypatch):
+    def enter(vendor, devices, **variables):
+        monkeypatch.setitem(registry._registered, vendor, simulate(vendor, devices, **variables))
+
+    return enter
+
+
+def test_a_preview_follows_the_mask_and_refuses_what_initialize_would(
+    machine, tensorflow_version, monkeypatch
+):
+    machine("gaudi", "A,A,A,A", HABANA_VISIBLE_MODULES="1,3")
+    report = survey(2)
+    assert (report.backend, report.problems) == ("gaudi", [])
+    assert sorted(rank.device.index for rank in report.preview) == [1, 3]
+
+    monkeypatch.setenv("RANKWISE_SHARE_DEVICES", "1")
+    [problem] = survey(3).problems
+    assert "only 2 devices are visible" in problem
+    assert "A Gaudi card cannot be shared" in problem
+
+
+def test_every_backend_has_a_verdict_with_its_fix(machine, tensorflow_version, monkeypatch):
+    machine("gaudi", "A,A")
+    tensorflow_version("2.19.0")
+    report = survey(None)
+    assert (report.backend, report.problems) == ("cpu", [])
+    assert "The gaudi backend cannot be used" in report.warnings[0]
+
+    monkeypatch.setenv("RANKWISE_BACKEND", "hpu")
+    report = survey(None)
+    assert [each.name for each in report.backends] == ["cuda", "gaudi", "xpu", "cpu"]
+    assert report.backend is None
+    assert "RANKWISE_BACKEND=hpu asks for gaudi" in report.problems[0]
+    text = render(report)
+    assert "wrong TensorFlow version" in text
+    assert "Fix: Install Rankwise's `gaudi` extra" in text
+    assert text.endswith("A job would not start.")
+
+
+def test_settings_show_their_source_and_every_bad_value(monkeypatch):
+    variables = {
+        "HOROVOD_FUSION_THRESHOLD": "1048576",
+        "RANKWISE_TIMEOUT": "5",
+        "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": "7",
+        "RANKWISE_MEMORY_GROWTH": "maybe",
+        "RANKWISE_TRANSPORT": "ncl",
+        "RANKWISE_BAKEND": "cpu",
+    }
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    report = survey(None)
+    assert Setting("RANKWISE_BUCKET_MB", 1, "HOROVOD_FUSION_THRESHOLD=1048576") in report.settings
+    assert Setting("RANKWISE_TIMEOUT", 5, "RANKWISE_TIMEOUT=5") in report.settings
+    assert Setting("RANKWISE_BACKEND", "auto", "the default") in report.settings
+    assert [problem.split()[0] for problem in report.problems] == [
+        "RANKWISE_MEMORY_GROWTH=maybe",
+        "RANKWISE_TRANSPORT=ncl",
+    ]
+    assert "Did you mean RANKWISE_BACKEND?" in report.warnings[0]
+
+
+def test_what_ranks_differ_in_is_said_with_the_ranks():
+    ready = BackendVerdict("cuda", "ready", "", "", True)
+    usual = Report({"MPI": "a", "Keras": "3"}, backends=[ready], warnings=["Everywhere."])
+    odd = replace(
+        usual,
+        versions={"MPI": "a"},
+        backends=[replace(ready, status="no driver", chosen=False)],
+        problems=["Broken."],
+    )
+    report = merge([usual, usual, odd])
+    assert report.versions == {"MPI": "a", "Keras": "3 on ranks 0-1; none on rank 2"}
+    assert [each.ranks for each in report.backends] == [(0, 1), (2,)]
+    assert (report.warnings, report.problems) == (["Everywhere."], ["On rank 2: Broken."])
+
+
+def test_a_wrong_sum_is_noticed(monkeypatch):
+    monkeypatch.setitem(vars(collectives), "allreduce", lambda value, op: value)
+    trial._verify(SimpleNamespace(rank=0, size=1))
+    with pytest.raises(ConfigurationError, match="over nccl gave wrong values"):
+        trial._verify(SimpleNamespace(rank=0, size=2, transport="nccl"))
+
+
+@pytest.mark.parametrize(
+    ("check", "seconds", "message"),
+    [
+        (partial(signal.raise_signal, signal.SIGILL), 60, "crashed the process: Illegal"),
+        (partial(sys.exit, "No luck"), 60, r"(?s)with status 1.*\| No luck"),
+        (partial(int, "x"), 60, "failed: ValueError"),
+        (partial(time.sleep, 600), 0.5, "did not finish within --timeout 0.5 s"),
+    ],
+)
+def test_a_check_may_end_in_any_way(check, seconds, message):
+    with pytest.raises(Failure, match=message):
+        ask(check, seconds)
+
+
+def test_a_check_runs_in_a_child():
+    assert ask(os.getppid, 60) == os.getpid()
+
+
+def test_shadows(tmp_path):
+    home, project, later = (tmp_path / name for name in ("site", "project", "later"))
+    files = [
+        *(home / name / "__init__.py" for name in ("devices", "collectives", "rankwise")),
+        project / "devices.py",
+        project / "collectives/__init__.py",
+        project / "rankwise/notes.py",  # no package
+        project / "horovod.py",  # ours is not installed
+        later / "devices.py",
+    ]
+    for file in files:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.touch()
+    path = [str(project), str(home), str(later)]
+    shadows = find_shadows(project, path, home)
+    assert [each.path for each in shadows] == [project / "devices.py", project / "collectives"]
+    assert without_shadows(path, shadows) == [str(home), str(later), str(project)]
+    assert find_shadows(tmp_path, path[1:], home) == []
+    assert not any(each.is_source_tree for each in shadows)
+    assert [each.is_source_tree for each in find_shadows(REPOSITORY, [], home)] == [True] * 3
+
+
+@pytest.mark.parametrize(
+    ("part", "row"),
+    [
+        ("cpu backend", "CPU, shared memory"),
+        ("mpi within a node", "CPU, shared memory"),
+        ("mpi between nodes", "CPU, between nodes"),
+        ("cuda backend", "CUDA detection"),
+        ("gaudi backend", "Gaudi detection"),
+        ("xpu backend", "XPU detection"),
+        ("nccl transport", "NCCL"),
+        ("hccl transport", "HCCL"),
+        ("oneccl transport", "oneCCL"),
+    ],
+)
+def test_no_more_is_claimed_than_the_manual_does(part, row):
+    lines = (REPOSITORY / "docs/support.md").read_text().splitlines()
+    cells = next(line for line in lines if line.startswith(f"| {row}")).split("|")[2:5]
+    levels = [evidence.HARDWARE, evidence.REAL_LIBRARY, evidence.SIMULATOR]
+    claim = cells[levels.index(evidence._KNOWN[part][0])].strip()
+    assert claim
+    assert not claim.startswith("Not run")
+
+
+def test_evidence_for_other_processors_and_plugins():
+    found = evidence.evidence_for("mine", "mpi", nodes=2, processor="aarch64")
+    assert [each.level for each in found] == ["unknown", "not run", evidence.REAL_LIBRARY]
