@@ -7,7 +7,7 @@ from tables import microsecond_rows, plain_seconds, show, speedup_rows
 
 options = read_options(__doc__)
 connected = ["rankwise", *HOROVODS]
-arguments = {"epochs": 1, "steps": 2} if options.smoke else {"epochs": 5, "steps": 10}
+arguments = {"blocks": 2, "steps": 2} if options.smoke else {"blocks": 5, "steps": 10}
 rounds = in_turns(
     {name: Job("fit", name, on_this_machine(2), arguments) for name in ["unconnected", *connected]},
     options.rounds,

@@ -52,7 +52,8 @@ CONTENDERS = {
     "horovod-tuned": Contender("Horovod, cycle time 0", "horovod", {"HOROVOD_CYCLE_TIME": "0"}),
     "tensorflow": Contender("TensorFlow's ring", "tensorflow"),
     "mpi4py": Contender("mpi4py alone", "mpi4py"),
-    "oneccl": Contender("oneCCL alone", "oneccl"),
+    # Its fastest setting here: its worker thread would have no core of its own.
+    "oneccl": Contender("oneCCL alone", "oneccl", {"CCL_WORKER_OFFLOAD": "0"}),
     "local": Contender("Local a + b", "local"),
     "unconnected": Contender("Unconnected ranks", "unconnected"),
 }
@@ -88,7 +89,8 @@ def read_options(description: str | None, rounds: int = 3) -> Options:
 
 
 def on_this_machine(ranks: int) -> Launcher:
-    run = [sys.executable, "-m", "rankwise", "run", "-n", str(ranks)]
+    """Unbound, as under plain mpiexec: Horovod's own thread needs to find a free core."""
+    run = [sys.executable, "-m", "rankwise", "run", "--no-bind", "-n", str(ranks)]
     return lambda command: [*run, *command]
 
 

@@ -1,5 +1,6 @@
 """Markdown tables of the rounds' medians."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from statistics import median
 from typing import Any
@@ -47,7 +48,8 @@ def speedup_rows(
     def ratio(results: dict[str, Any], case: str) -> float:
         own = seconds(results, ours, case)
         theirs = min(seconds(results, rival, case) for rival in rivals)
-        return theirs / own if own > 0 else float("inf")  # a difference of times can vanish
+        # A difference of two times can drown in their noise.
+        return max(theirs, 0) / own if own > 0 else math.inf
 
     ratios = [sorted(ratio(each, case) for each in rounds) for case in cases]
     rows = [["**Times faster than Horovod**", *(f"**{median(r):.1f}**" for r in ratios)]]

@@ -1,4 +1,4 @@
-"""Times the steps of Keras's `fit`."""
+"""Times blocks of steps within one epoch of Keras's `fit`."""
 
 import queue
 import threading
@@ -24,42 +24,34 @@ def dense_network() -> Any:
     return keras.Sequential([keras.Input((784,)), *hidden, keras.layers.Dense(10, "softmax")])
 
 
-def measure_all(library: str, epochs: int, steps: int) -> dict[str, dict[str, float]]:
+def measure_all(library: str, blocks: int, steps: int) -> dict[str, dict[str, float]]:
     started = LIBRARIES[library]()
     results = {}
     for name, network, rows in (("Dense", dense_network, 32), ("Convnet", convnet, 128)):
         for is_busy in (False, True):
-            seconds = _step_seconds(started, network(), rows, is_busy, epochs, steps)
+            seconds = _step_seconds(started, network(), rows, is_busy, blocks, steps)
             results[name + ", busy thread" * is_busy] = {"seconds": seconds}
     return results
 
 
 def _step_seconds(
-    library: Library, model: Any, rows: int, is_busy: bool, epochs: int, steps: int
+    library: Library, model: Any, rows: int, is_busy: bool, blocks: int, steps: int
 ) -> float:
     generator = np.random.default_rng(world.rank)
     images = generator.random((rows, *model.input_shape[1:]), np.float32)
     batch = images, generator.integers(0, 10, rows)
     callbacks = library.compile(model, keras.optimizers.SGD(), "sparse_categorical_crossentropy")
-    starts, ends = [], []
-
-    def begin(*_: object) -> None:
-        world.barrier()
-        starts.append(time.perf_counter())
-
-    clock = keras.callbacks.LambdaCallback(
-        on_epoch_begin=begin, on_epoch_end=lambda *_: ends.append(time.perf_counter())
-    )
+    ends: list[float] = []
+    clock = keras.callbacks.LambdaCallback(on_batch_end=lambda *_: ends.append(time.perf_counter()))
     before = model.get_weights()
     in_memory = tf.data.Dataset.from_tensors(batch).repeat()
     with _fed_by_busy_thread(batch, in_memory) if is_busy else nullcontext(in_memory) as data:
-        # The first epoch traces the step, and is not counted.
-        model.fit(
-            data, epochs=1 + epochs, steps_per_epoch=steps, callbacks=[*callbacks, clock], verbose=0
-        )
+        world.barrier()
+        total = (1 + blocks) * steps  # the first block traces the step, and is not counted
+        model.fit(data, steps_per_epoch=total, callbacks=[*callbacks, clock], verbose=0)
     if type(library) is not Library:
         check_trained_together(before, model.get_weights())
-    return median_of_slowest(np.subtract(ends, starts)[1:].tolist(), world) / steps
+    return median_of_slowest(np.diff(ends[steps - 1 :: steps]).tolist(), world) / steps
 
 
 @contextmanager
