@@ -1,41 +1,66 @@
-"""Averages the gradients of several steps, locally, before they are exchanged."""
+"""Adds up the gradients of several steps, locally, before they are exchanged."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from ..arguments import check_choice
+from ..tracing import unconverted
+from .options import OPS, check_steps
+from .sessions import in_session_graph
 
-class Accumulator:
-    """For one list of variables."""
 
-    def __init__(self, steps: int) -> None:
-        self._steps = steps
-        self._sums: dict[int, tf.Variable] = {}
-        with tf.init_scope():
-            # Not int32, which TensorFlow keeps on the host, out of reach of a compiled step.
-            self._count = tf.Variable(0, dtype=tf.int64, trainable=False)
+class GradientAccumulator:
+    """For one list of variables. It states every dependency, so it works in a session's graph."""
 
-    def add(
-        self, gradients: Sequence[Any], variables: Sequence[Any], flush: Callable[[list[Any]], None]
-    ) -> None:
-        """Every `steps`-th call passes the means to `flush`."""
-        for index, gradient in enumerate(gradients):
+    def __init__(self, steps: int, op: str = "mean") -> None:
+        check_steps("steps", steps)
+        check_choice("op", op, OPS)
+        self._steps, self._op = steps, op
+        self._sums: list[tf.Variable | None] = []
+        # Not int32, which TensorFlow keeps on the host, out of reach of a compiled step.
+        self._count = _zeros([], tf.int64)
+
+    @property
+    def variables(self) -> list[tf.Variable]:
+        return [self._count, *(total for total in self._sums if total is not None)]
+
+    @unconverted
+    def add(self, gradients: Sequence[Any], variables: Sequence[Any]) -> tf.Tensor:
+        """Returns whether this step completes a window, so that `take` is due."""
+        self._sums = self._sums or [None] * len(variables)
+        additions = []
+        for index, (gradient, variable) in enumerate(zip(gradients, variables, strict=True)):
             if gradient is None:
                 continue
-            if index not in self._sums:
-                with tf.init_scope():
-                    zeros = tf.zeros(variables[index].shape, variables[index].dtype)
-                    self._sums[index] = tf.Variable(zeros, trainable=False)
-            if isinstance(gradient, tf.IndexedSlices):
-                self._sums[index].scatter_add(gradient)
-            else:
-                self._sums[index].assign_add(gradient)
+            total = self._sums[index]
+            if total is None:
+                total = self._sums[index] = _zeros(variable.shape, variable.dtype)
+            is_sparse = isinstance(gradient, tf.IndexedSlices)
+            additions.append((total.scatter_add if is_sparse else total.assign_add)(gradient))
+        with tf.control_dependencies(additions):
+            return tf.equal(self._count.assign_add(1) % self._steps, 0)
 
-        def flush_and_clear() -> None:
-            means = {index: total / self._steps for index, total in self._sums.items()}
-            flush([means.get(index) for index in range(len(variables))])
-            for total in self._sums.values():
-                total.assign(tf.zeros(total.shape, total.dtype))
+    @unconverted
+    def take(self) -> list[Any]:
+        """The window's gradients, None where it had none. The next window starts from zero."""
+        return [None if total is None else self._emptied(total) for total in self._sums]
 
-        tf.cond(self._count.assign_add(1) % self._steps == 0, flush_and_clear, lambda: None)
+    def _emptied(self, total: tf.Variable) -> tf.Tensor:
+        value = total / self._steps if self._op == "mean" else total.read_value()
+        with tf.control_dependencies([value]):
+            cleared = total.assign(tf.zeros(total.shape, total.dtype))
+        with tf.control_dependencies([cleared]):
+            return tf.identity(value)
+
+
+def _zeros(shape: Any, dtype: Any) -> tf.Variable:
+    with tf.init_scope():
+        zeros = tf.zeros(shape, tf.as_dtype(dtype).base_dtype)
+        if not in_session_graph():
+            return tf.Variable(zeros, trainable=False)
+        local = [tf.compat.v1.GraphKeys.LOCAL_VARIABLES]  # which checkpoints leave out
+        return tf.compat.v1.Variable(
+            zeros, trainable=False, collections=local, name="accumulated", use_resource=True
+        )

@@ -17,6 +17,7 @@ from ..groups import Group, link_of
 from ..reductions import allreduce
 from ..tracing import unconverted
 from .keras_versions import keras_of, set_untracked
+from .sessions import in_session_graph
 from .step_scope import current_step, is_alone
 
 _GROUP = "_rankwise_group"
@@ -28,9 +29,16 @@ def SyncBatchNormalization(*args: Any, group: Group | None = None, **kwargs: Any
     It is exact also when their batches differ in size. Other arguments go to that layer.
     """
     layer = tf.keras.layers.BatchNormalization(*args, **{**kwargs, "synchronized": True})
+    synchronize_batch_normalization(layer, group=group)
+    return layer
+
+
+def synchronize_batch_normalization(layer: Any, *, group: Group | None = None) -> None:
+    """Does the same for a layer that was made with `synchronized=True`, say of a subclass."""
+    if not getattr(layer, "synchronized", False):
+        raise ValueError(f"{layer!r} is no BatchNormalization with synchronized=True. Pass one.")
     set_untracked(layer, _GROUP, group)
     honour_synchronized(keras_of(layer))
-    return layer
 
 
 @cache
@@ -105,7 +113,8 @@ def _sum_over_ranks(value: tf.Tensor, group: Group | None) -> tf.Tensor:
     shape, dtype = value.shape, value.dtype
 
     def add_up(term: tf.Tensor) -> tf.Tensor:
-        return allreduce(term, "sum", group=group, name="batch normalization")
+        name = None if in_session_graph() else "batch normalization"  # there, names must be unique
+        return allreduce(term, "sum", group=group, name=name)
 
     def add_up_and_record(term: tf.Tensor) -> tf.Tensor:
         if scope:

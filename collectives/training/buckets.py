@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from ..groups import Group, link_of
+from .sessions import in_session_graph
 
 
 def lay_out(byte_sizes: Sequence[int], limit: int) -> list[list[int]]:
@@ -27,4 +28,8 @@ def buckets_of(variables: Sequence[Any], group: Group | None) -> list[list[int]]
         (tf.TensorShape(variable.shape).num_elements() or 0) * tf.as_dtype(variable.dtype).size
         for variable in variables
     ]
-    return lay_out(sizes, link_of(group).team.settings.bucket_bytes)
+    order = list(range(len(variables)))
+    if in_session_graph():  # such scripts match by name, so their lists may differ in order
+        order.sort(key=lambda index: variables[index].name)
+    buckets = lay_out([sizes[index] for index in order], link_of(group).team.settings.bucket_bytes)
+    return [[order[place] for place in bucket] for bucket in buckets]

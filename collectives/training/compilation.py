@@ -19,7 +19,7 @@ def should_compile(model: Any, options: Options) -> bool:
     link = ready_link(options.group)
     # The comparison of gradient kinds is a float32 max.
     reductions = {("float32", "max", None)} | {
-        (tf.as_dtype(variable.dtype).name, options.op, options.compression)
+        (tf.as_dtype(variable.dtype).name, options.op, options.wire_dtype)
         for variable in (model.trainable_variables if model.built else ())
     }
     for reduction in sorted(reductions, key=str):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from enum import IntEnum
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -10,6 +11,8 @@ from ..reductions import allreduce
 from ..xla import is_compiling
 from .buckets import buckets_of
 from .options import Options
+from .sessions import in_session_graph, named
+from .subsets import Subset
 
 
 class Kind(IntEnum):
@@ -48,13 +51,32 @@ def as_kind(gradient: Any, variable: Any, kind: Kind) -> Any:
     return tf.IndexedSlices(gradient.values, tf.cast(gradient.indices, tf.int64), shape)
 
 
-def scaled(gradient: Any, factor: tf.Tensor | None) -> Any:
-    if gradient is None or factor is None:
+def scaled(gradient: Any, factor: tf.Tensor | float | None) -> Any:
+    if gradient is None or factor is None or (not tf.is_tensor(factor) and factor == 1):
         return gradient
     if isinstance(gradient, tf.IndexedSlices):
         values = scaled(gradient.values, factor)
         return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
-    return gradient * tf.cast(factor, gradient.dtype)
+    return gradient * (tf.cast(factor, gradient.dtype) if tf.is_tensor(factor) else factor)
+
+
+def check_paired(gradients: Sequence[Any], variables: Sequence[Any]) -> None:
+    if len(gradients) != len(variables):
+        raise ValueError(
+            f"{len(gradients)} gradients were passed for {len(variables)} variables. Pass one "
+            "for each, with None where there is none."
+        )
+
+
+def compare(own: tf.Tensor, top: float, options: Options, name: str) -> tuple[tf.Tensor, tf.Tensor]:
+    """The largest of the ranks' numbers, from 0 to `top`, and whether all ranks' are the same.
+
+    Nothing sent is negative, so the zeros of a rank that has joined change neither answer.
+    """
+    largest, gaps = tf.unstack(
+        allreduce(tf.stack([own, top - own]), "max", group=options.group, name=name)
+    )
+    return largest, tf.reduce_all(tf.equal(largest + gaps, top))
 
 
 class Exchange:
@@ -68,18 +90,20 @@ class Exchange:
         self._kinds = [kind_of(gradient) for gradient in gradients]
         if options.sparse_as_dense or is_compiling():  # XLA has no tensors of varying size
             self._kinds = [Kind.DENSE if kind else kind for kind in self._kinds]
-        own = tf.constant([self._kinds, [-kind for kind in self._kinds]], tf.float32)
-        self._extremes = allreduce(own, "max", group=options.group, name="kinds of gradients")
-        # A graph's structure is fixed before it can know what the other ranks have.
-        self._is_certain = tf.executing_eagerly() or set(self._kinds) <= {Kind.DENSE}
-        if tf.executing_eagerly():
-            self._kinds = [Kind(int(kind)) for kind in self._extremes.numpy()[0]]
-
-    def then(self, consume: Callable[[list[Any]], object]) -> None:
-        """Passes the reduced gradients on, whatever kinds the other ranks have."""
-        if self._is_certain:
-            consume(self._reduce_all())
+        self._ranks_agree: tf.Tensor | None = None
+        if in_session_graph():  # where ranks that differ get the error of any other mismatch
             return
+        own = tf.constant(self._kinds, tf.float32)
+        largest, agree = compare(own, float(Kind.DENSE), options, "kinds of gradients")
+        if tf.executing_eagerly():
+            self._kinds = [Kind(int(kind)) for kind in largest.numpy()]
+        else:  # a graph's structure is fixed before it can know what the other ranks have
+            self._ranks_agree = agree
+
+    def then(self, consume: Callable[[list[Any]], object]) -> object:
+        """Passes the reduced gradients on, whatever kinds the other ranks have."""
+        if self._ranks_agree is None or set(self._kinds) <= {Kind.DENSE}:
+            return consume(self._reduce_all())
         # Buckets ahead of the first doubtful gradient stay outside the branch, free to overlap.
         sure = next(
             number
@@ -92,44 +116,57 @@ class Exchange:
             consume(_in_order(head | self._reduce(kinds, range(sure, len(self._buckets)))))
 
         all_dense = [Kind.DENSE] * len(self._kinds)
-        tf.cond(self._ranks_agree(), lambda: finish(self._kinds), lambda: finish(all_dense))
+        return tf.cond(self._ranks_agree, lambda: finish(self._kinds), lambda: finish(all_dense))
 
     def result(self) -> list[Any]:
         """The reduced gradients. In a graph, each must be of one kind on all ranks."""
         checks = []
-        if not tf.executing_eagerly() and not is_compiling():  # XLA fails at the first bucket
+        if self._ranks_agree is not None and not is_compiling():  # XLA fails at the first bucket
             advice = (
                 "A gradient is None or sparse on only some ranks, which DistributedGradientTape "
                 "cannot return inside tf.function. Use DistributedOptimizer instead, or pass "
                 "unconnected_gradients='zero' and sparse_as_dense=True."
             )
-            checks.append(tf.Assert(self._ranks_agree(), [advice]))
+            checks.append(tf.Assert(self._ranks_agree, [advice]))
         with tf.control_dependencies(checks):
             return self._reduce_all()
 
     def _reduce_all(self) -> list[Any]:
         return _in_order(self._reduce(self._kinds, range(len(self._buckets))))
 
-    def _ranks_agree(self) -> tf.Tensor:
-        return tf.reduce_all(tf.equal(self._extremes[0], -self._extremes[1]))
-
     def _reduce(self, kinds: list[Kind], numbers: range) -> dict[int, Any]:
-        options = self._options
         reduced: dict[int, Any] = {}
         for number in numbers:
             bucket = {
                 index: as_kind(self._gradients[index], self._variables[index], kinds[index])
                 for index in self._buckets[number]
             }
-            results = allreduce(
-                list(bucket.values()),
-                options.op,
-                compression=options.compression,
-                group=options.group,
-                name=f"gradients, bucket {number + 1} of {len(self._buckets)}",
-            )
+            title = f"gradients, bucket {number + 1} of {len(self._buckets)}"
+            with named(title, self._variables[self._buckets[number][0]]) as name:
+                results = self._send(list(bucket.values()), name)
             reduced.update(zip(bucket, results, strict=True))
         return reduced
+
+    def _send(self, gradients: list[Any], name: str | None) -> list[Any]:
+        options = self._options
+        reduce: Callable[[list[Any]], list[Any]] = partial(
+            allreduce,
+            op=options.op,
+            compression=options.wire_dtype,
+            prescale=1 / options.predivide,
+            postscale=options.predivide,
+            group=options.group,
+            name=name,
+        )
+        compressor = options.compressor
+        if compressor is None:
+            return reduce(gradients)
+        dense = Subset(kind_of(gradient) is Kind.DENSE for gradient in gradients)
+        packed = [compressor.compress(gradient) for gradient in dense.of(gradients)]
+        results = reduce(dense.replaced(gradients, [sent for sent, _ in packed]))
+        contexts = [context for _, context in packed]
+        unpacked = list(map(compressor.decompress, dense.of(results), contexts))
+        return dense.replaced(results, unpacked)
 
 
 def _in_order(by_index: dict[int, Any]) -> list[Any]:

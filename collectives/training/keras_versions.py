@@ -70,6 +70,12 @@ def build(optimizer: Any, variables: Sequence[Any]) -> None:
             innermost(optimizer).build(variables)
 
 
+def step_counter(optimizer: Any) -> Any:
+    """Keras 3's `iterations` is not always the variable itself."""
+    inner = innermost(optimizer)
+    return tf_variable(inner._iterations) if is_keras_3(inner) else inner.iterations
+
+
 def learning_rate_variable(optimizer: Any) -> Any | None:
     """None where a schedule computes the rate."""
     inner = innermost(optimizer)

@@ -4,18 +4,20 @@ The optimizer is changed in place and keeps its class, so its state stays and a 
 nothing of ours. Every way of driving it ends in one method, which is where the reduction goes.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache, partial, wraps
-from itertools import compress
 from typing import Any, TypeVar
+
+import tensorflow as tf
 
 from ..groups import Group
 from ..tracing import unconverted
 from . import reduced_once
-from .accumulation import Accumulator
+from .accumulation import GradientAccumulator
 from .batch_norm import honour_synchronized
-from .exchange import Exchange, Kind, as_kind, kind_of, scaled
+from .compilation import should_compile
+from .exchange import Exchange, Kind, as_kind, check_paired, kind_of, scaled
 from .keras_versions import (
     build,
     innermost,
@@ -23,10 +25,14 @@ from .keras_versions import (
     is_optimizer,
     keras_of,
     set_untracked,
+    step_counter,
     tf_variable,
 )
-from .options import Options
+from .options import Compressor, Options
+from .reduced_once import Mark
+from .sessions import in_session_graph
 from .step_scope import current_step, is_alone
+from .subsets import Subset
 
 Optimizer = TypeVar("Optimizer")
 Update = Callable[[list[Any]], object]
@@ -39,10 +45,15 @@ def DistributedOptimizer(
     optimizer: Optimizer,
     *,
     op: str = "mean",
-    compression: str | None = None,
+    compression: str | Compressor | None = None,
     sparse_as_dense: bool = False,
     group: Group | None = None,
     accumulate: int = 1,
+    accumulate_op: str = "mean",
+    count_passes: bool = False,
+    predivide: float = 1.0,
+    is_local: Callable[[Any], bool] | None = None,
+    local_scale: float = 1.0,
 ) -> Optimizer:
     """Makes `optimizer` reduce gradients over the ranks before it applies them, and returns it.
 
@@ -50,12 +61,30 @@ def DistributedOptimizer(
 
     Args:
         op: `mean` or `sum`.
-        compression: `float16` or `bfloat16`, the dtype in which gradients travel.
+        compression: `float16` or `bfloat16`, the dtype in which gradients travel, or an object
+            with the methods `compress` and `decompress`.
         sparse_as_dense: whether embedding gradients travel as dense tensors.
         group: the ranks that train together; all by default.
         accumulate: the number of steps that are averaged for each exchange and update.
+        accumulate_op: `sum` adds those steps up instead.
+        count_passes: whether `iterations` counts every step, and not only the updates.
+        predivide: divides the gradients before they travel, and multiplies the result.
+        is_local: says which variables are each rank's own. Their gradients are not reduced.
+        local_scale: the factor for those gradients.
     """
-    attach(optimizer, Options(op, compression, sparse_as_dense, group, accumulate))
+    options = Options(
+        op,
+        compression,
+        sparse_as_dense,
+        group,
+        accumulate,
+        accumulate_op,
+        count_passes,
+        predivide,
+        is_local,
+        local_scale,
+    )
+    attach(optimizer, options)
     return optimizer
 
 
@@ -72,6 +101,7 @@ def attach(optimizer: Any, options: Options) -> None:
     set_untracked(inner, _REDUCER, _Reducer(options))
     set_untracked(inner, method, _reducing(getattr(type(inner), method)).__get__(inner))
     _reduce_before_loss_scaling(keras_of(inner))
+    _compile_only_where_possible(keras_of(inner))
     honour_synchronized(keras_of(inner))
 
 
@@ -95,6 +125,21 @@ def _reduce_before_loss_scaling(keras: Any) -> None:
             cls.apply_gradients = _reducing(cls.apply_gradients)
 
 
+@cache
+def _compile_only_where_possible(keras: Any) -> None:
+    """Keras 3 turns XLA on unasked beside any accelerator, whatever the transport can do."""
+    plain = keras.Model.make_train_function
+
+    @wraps(plain)
+    def make_train_function(model: Any, *args: Any, **kwargs: Any) -> Any:
+        options = options_of(model.optimizer) if is_optimizer(model.optimizer) else None
+        if options and model.jit_compile and not is_alone.get() and options.ranks > 1:
+            should_compile(model, options)
+        return plain(model, *args, **kwargs)
+
+    keras.Model.make_train_function = make_train_function
+
+
 def _reducing(original: Callable[..., Any]) -> Any:
     """The optimizer method `original`, behind a reduction."""
 
@@ -108,7 +153,8 @@ def _reducing(original: Callable[..., Any]) -> Any:
             return original(self, grads, trainable_variables)
         is_implied = trainable_variables is None
         variables = list(self._trainable_variables if is_implied else trainable_variables)
-        return reducer.step(self, list(grads), variables, lambda g: original(self, g, variables))
+        reducer.step(self, list(grads), variables, lambda g: original(self, g, variables))
+        return None
 
     def apply_gradients(self: Any, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
         pairs = list(grads_and_vars)
@@ -117,87 +163,110 @@ def _reducing(original: Callable[..., Any]) -> Any:
             return original(self, pairs, *args, **kwargs)
         gradients, variables = map(list, zip(*pairs, strict=True))
 
-        def update(reduced: list[Any]) -> None:
-            original(self, list(zip(reduced, variables, strict=True)), *args, **kwargs)
+        def update(reduced: list[Any]) -> object:
+            return original(self, list(zip(reduced, variables, strict=True)), *args, **kwargs)
 
-        reducer.step(self, gradients, variables, update)
-        return self.iterations
+        op = reducer.step(self, gradients, variables, update)
+        return op if in_session_graph() else self.iterations
 
     chosen: Any = apply if original.__name__ == "apply" else apply_gradients
     return unconverted(wraps(original)(chosen))
 
 
 class _Reducer:
+    """In a session's graph its methods return the op that performs the step."""
+
     def __init__(self, options: Options) -> None:
         self.options = options
-        self._accumulators: dict[tuple[int, ...], Accumulator] = {}
+        self._accumulators: dict[tuple[int, ...], GradientAccumulator] = {}
 
     def step(
         self, optimizer: Any, gradients: list[Any], variables: list[Any], update: Update
-    ) -> None:
-        if len(gradients) != len(variables):
-            raise ValueError(
-                f"{len(gradients)} gradients were passed for {len(variables)} variables. Pass one "
-                "for each, with None where there is none."
-            )
+    ) -> object:
+        check_paired(gradients, variables)
         build(optimizer, variables)  # the update may be traced inside a branch, where it cannot
         if scope := current_step.get():
             kinds = [kind_of(gradient) for gradient in gradients]
-            scope.idle_actions.append(partial(self._idle, kinds, variables, update))
+            scope.idle_actions.append(partial(self._idle, optimizer, kinds, variables, update))
             scope.updates += 1
             if self.options.op == "mean":
                 gradients = [scaled(gradient, scope.weight) for gradient in gradients]
-        self._accumulate(gradients, variables, update, reduced_once.take_marks(variables))
+        marks = reduced_once.take_marks(variables)
+        return self._accumulate(optimizer, gradients, variables, update, marks)
 
-    def _idle(self, kinds: list[Kind], variables: list[Any], update: Update) -> None:
+    def _idle(
+        self, optimizer: Any, kinds: list[Kind], variables: list[Any], update: Update
+    ) -> None:
         zeros = [as_kind(None, each, kind) for each, kind in zip(variables, kinds, strict=True)]
-        self._accumulate(zeros, variables, update, [False] * len(variables))
+        self._accumulate(optimizer, zeros, variables, update, [Mark.NONE] * len(variables))
 
     def _accumulate(
-        self, gradients: list[Any], variables: list[Any], update: Update, marks: list[bool]
-    ) -> None:
-        def flush(means: list[Any]) -> None:
-            self._reduce(means, variables, partial(_run_update, update), marks)
-
-        if self.options.accumulate == 1:
-            flush(gradients)
-            return
+        self,
+        optimizer: Any,
+        gradients: list[Any],
+        variables: list[Any],
+        update: Update,
+        marks: list[Mark],
+    ) -> object:
+        options, update = self.options, partial(_run_update, update)
+        if options.accumulate == 1:
+            return self._keep_local(gradients, variables, update, marks)
         key = tuple(id(tf_variable(variable)) for variable in variables)
         if key not in self._accumulators:
-            self._accumulators[key] = Accumulator(self.options.accumulate)
-        self._accumulators[key].add(gradients, variables, flush)
+            self._accumulators[key] = GradientAccumulator(options.accumulate, options.accumulate_op)
+        accumulator = self._accumulators[key]
+        is_due = accumulator.add(gradients, variables)
+        if in_session_graph():  # Keras initialises only the variables that it has been told of
+            for variable in accumulator.variables:
+                keras_of(optimizer).__internal__.backend.track_variable(variable)
+
+        def flush() -> object:
+            return _as_op([self._keep_local(accumulator.take(), variables, update, marks)])
+
+        def wait() -> object:
+            return _as_op([step_counter(optimizer).assign_add(1)] if options.count_passes else [])
+
+        return tf.cond(is_due, flush, wait)
+
+    def _keep_local(
+        self, gradients: list[Any], variables: list[Any], update: Update, marks: list[Mark]
+    ) -> object:
+        is_local = self.options.is_local or (lambda variable: False)
+        own = [m is Mark.NONE and is_local(v) for m, v in zip(marks, variables, strict=True)]
+        factor = self.options.local_scale
+        gradients = [scaled(g, factor) if o else g for g, o in zip(gradients, own, strict=True)]
+        shared = Subset(not o and m is not Mark.LOCAL for o, m in zip(own, marks, strict=True))
+        if self.options.ranks == 1 or not shared:
+            return update(gradients)
+        return self._reduce(
+            shared.of(gradients),
+            shared.of(variables),
+            lambda reduced: update(shared.replaced(gradients, reduced)),
+            Subset(mark is Mark.NONE for mark in shared.of(marks)),
+        )
 
     def _reduce(
-        self, gradients: list[Any], variables: list[Any], update: Update, marks: list[bool]
-    ) -> None:
-        """`marks` says which gradients a tape has reduced already."""
-        if self.options.ranks == 1:
-            update(gradients)
-        elif not any(marks):
-            Exchange(gradients, variables, self.options).then(update)
-        elif all(marks):
-            reduced_once.pass_on(gradients, variables, self.options, update)
-        else:
-            local = [not mark for mark in marks]
-            rest = Exchange(_pick(gradients, local), _pick(variables, local), self.options)
+        self, gradients: list[Any], variables: list[Any], update: Update, unreduced: Subset
+    ) -> object:
+        """A tape has reduced all but the `unreduced` gradients already."""
 
-            def merge(reduced: list[Any]) -> None:
-                fresh = iter(reduced)
-                merged = [
-                    g if mark else next(fresh) for g, mark in zip(gradients, marks, strict=True)
-                ]
-                reduced_once.pass_on(merged, variables, self.options, update)
+        def pass_on(reduced: list[Any]) -> object:
+            merged = unreduced.replaced(gradients, reduced)
+            return reduced_once.pass_on(merged, variables, self.options, update)
 
-            rest.then(merge)
+        if not unreduced:
+            return pass_on([])
+        exchange = Exchange(unreduced.of(gradients), unreduced.of(variables), self.options)
+        return exchange.then(update if unreduced.is_all else pass_on)
 
 
-def _pick(things: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
-    return list(compress(things, wanted))
+def _as_op(effects: list[Any]) -> object:
+    return tf.group(effects) if in_session_graph() else None
 
 
-def _run_update(update: Update, gradients: list[Any]) -> None:
+def _run_update(update: Update, gradients: list[Any]) -> object:
     token = _is_updating.set(True)
     try:
-        update(gradients)
+        return _as_op([update(gradients)])
     finally:
         _is_updating.reset(token)

@@ -15,22 +15,26 @@ from ..objects import allgather_object
 from ..tracing import unconverted
 from .buckets import buckets_of
 from .keras_versions import is_seed_state, tf_variable, unique, variable_name
+from .sessions import in_session_graph, named
 
 
 @unconverted
-def broadcast_variables(variables: Any, root: int = 0, *, group: Group | None = None) -> None:
+def broadcast_variables(variables: Any, root: int = 0, *, group: Group | None = None) -> Any:
     """Gives a nest of variables the values that they have on the global rank `root`.
 
-    Random seed state is skipped, so that each rank keeps its own dropout.
+    Random seed state is skipped, so that each rank keeps its own dropout. In a session's graph
+    it returns the op to run.
     """
     shared = _shared_state(variables, "broadcast_variables", group)
     # The count is in the name so that ranks with different lists fail before anything is assigned.
-    name = f"{len(shared)} variables"
+    title = f"{len(shared)} variables"
+    assignments = []
     for bucket in buckets_of(shared, group) or [[]]:
         targets = [tf_variable(shared[index]) for index in bucket]
-        values = broadcast(targets, root, group=group, name=name)
-        for target, value in zip(targets, values, strict=True):
-            target.assign(value)
+        with named(title, targets[0] if targets else None) as name:
+            values = broadcast(targets, root, group=group, name=name)
+        assignments += [each.assign(value) for each, value in zip(targets, values, strict=True)]
+    return tf.group(assignments) if in_session_graph() else None
 
 
 def check_replicas(variables: Any, *, group: Group | None = None) -> None:
