@@ -1,0 +1,1 @@
+"""What `horovod.keras` and `horovod.tensorflow.keras` share. Each may have a Keras of its own."""

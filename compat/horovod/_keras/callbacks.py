@@ -1,0 +1,221 @@
+"""The behaviour of the callbacks. Each Keras module adds its own Keras's base class."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from .. import tensorflow as hvd
+from ..tensorflow._calls import in_session_graph
+from ..tensorflow._gradient_options import LocalVariables
+from .hyperparameters import MomentumCorrection, innermost, rate_of, read, write
+from .values import evaluated
+
+Logs = dict[str, Any] | None
+
+
+class _Callback:
+    model: Any
+    params: Any
+
+
+class BroadcastGlobalVariables(_Callback):
+    """Gives all ranks the model's and the optimizer's variables of `root_rank`.
+
+    It does so once, after the first batch, which has created them.
+    """
+
+    def __init__(
+        self, root_rank: int, device: str = "", local_variables: Iterable[Any] | None = None
+    ) -> None:
+        super().__init__()
+        self.root_rank, self.device = root_rank, device
+        self.broadcast_done = False
+        self._local = LocalVariables(local_variables or ())
+
+    def register_local_var(self, var: Any) -> None:
+        """Leaves `var` as it is on each rank."""
+        self._local.add(var)
+
+    def on_batch_end(self, batch: int, logs: Logs = None) -> None:
+        if not self.broadcast_done:
+            shared = [variable for variable in self._variables() if variable not in self._local]
+            evaluated(hvd.broadcast_variables(shared, self.root_rank))
+            self.broadcast_done = True
+
+    def _variables(self) -> list[Any]:
+        if in_session_graph():
+            return list(tf.compat.v1.global_variables())
+        variables = list(self.model.variables)
+        optimizer = getattr(self.model, "optimizer", None)
+        for each in (optimizer, innermost(optimizer)):
+            state: Any = getattr(each, "variables", ())
+            variables += state() if callable(state) else state
+        return variables
+
+
+class MetricAverage(_Callback):
+    """At the end of each epoch, replaces each logged value with its mean over the ranks.
+
+    List it before the callbacks that read metrics.
+    """
+
+    def __init__(self, device: str = "") -> None:
+        super().__init__()
+        self.device = device
+        self._session_ops: dict[tuple[str, ...], tuple[list[Any], list[Any]]] = {}
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        if not logs:
+            return
+        keys = tuple(sorted(logs))
+        name = f"metrics {', '.join(keys)}"  # so that ranks with other keys get an error
+        values = [_as_array(logs[key]) for key in keys]
+        if in_session_graph():
+            means = self._in_session(keys, values, name)
+        else:
+            means = [mean.numpy() for mean in hvd.grouped_allreduce(values, name=name)]
+        logs.update(zip(keys, means, strict=True))
+
+    def _in_session(self, keys: tuple[str, ...], values: list[Any], name: str) -> Any:
+        if keys not in self._session_ops:
+            inputs = [tf.compat.v1.placeholder(value.dtype, value.shape) for value in values]
+            self._session_ops[keys] = inputs, hvd.grouped_allreduce(inputs, name=name)
+        inputs, means = self._session_ops[keys]
+        return evaluated(means, dict(zip(inputs, values, strict=True)))
+
+
+def _as_array(value: Any) -> Any:
+    """Python's numbers get the dtypes that TensorFlow would give them."""
+    return np.asarray(value, {float: np.float32, int: np.int32}.get(type(value)))
+
+
+class LearningRateSchedule(_Callback):
+    """Sets the rate to `initial_lr * multiplier(epoch)`, from `start_epoch` up to `end_epoch`.
+
+    Args:
+        multiplier: a function of the epoch, or a number m for `m ** (epoch - start_epoch)`.
+        staircase: False changes the rate at every batch, and gives `multiplier` fractions.
+        momentum_correction: whether the momentum follows a change of rate, for one batch.
+        steps_per_epoch: needed without `staircase`, if Keras does not know it.
+    """
+
+    def __init__(
+        self,
+        initial_lr: float,
+        multiplier: Callable[[float], float] | float,
+        start_epoch: int = 0,
+        end_epoch: float | None = None,
+        staircase: bool = True,
+        momentum_correction: bool = True,
+        steps_per_epoch: int | None = None,
+    ) -> None:
+        super().__init__()
+        if initial_lr is None:
+            raise ValueError("initial_lr=None is not valid. Pass the learning rate to multiply.")
+        self.initial_lr, self.start_epoch, self.end_epoch = initial_lr, start_epoch, end_epoch
+        self.staircase, self.momentum_correction = staircase, momentum_correction
+        self.steps_per_epoch = steps_per_epoch
+        self.multiplier: Callable[[float], float] = (
+            multiplier if callable(multiplier) else lambda at: multiplier ** (at - start_epoch)
+        )
+        self.current_epoch = 0
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        self._rate = rate_of(self.model.optimizer)
+        self._momentum = MomentumCorrection(self.model.optimizer)
+        if not self.staircase and not self.steps_per_epoch:
+            self.steps_per_epoch = self._steps_known_to_keras()
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self.current_epoch = epoch
+
+    def on_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        epoch = self.current_epoch
+        if epoch < self.start_epoch or (self.end_epoch is not None and epoch >= self.end_epoch):
+            return
+        if not self.staircase:
+            self._set_rate(epoch + batch / (self.steps_per_epoch or 1))
+        elif batch == 0:
+            self._set_rate(epoch)
+
+    def on_batch_end(self, batch: int, logs: Logs = None) -> None:
+        self._momentum.restore()
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        if logs is not None:
+            logs["lr"] = np.float32(read(self._rate))
+
+    def _set_rate(self, epoch: float) -> None:
+        old, new = read(self._rate), self.initial_lr * self.multiplier(epoch)
+        write(self._rate, new)
+        if self.momentum_correction and old:
+            self._momentum.apply(new / old)
+
+    def _steps_known_to_keras(self) -> int:
+        if steps := self.params.get("steps"):
+            return int(steps)
+        if self.params.get("samples") and self.params.get("batch_size"):
+            return int(self.params["samples"] // self.params["batch_size"])
+        raise ValueError(
+            f"{type(self).__name__} cannot tell how many batches an epoch has. Pass it "
+            "steps_per_epoch."
+        )
+
+
+class LearningRateWarmup(LearningRateSchedule):
+    """Raises the rate, batch by batch, from `initial_lr / size` to `initial_lr`."""
+
+    def __init__(
+        self,
+        initial_lr: float,
+        warmup_epochs: float = 5,
+        momentum_correction: bool = True,
+        steps_per_epoch: int | None = None,
+        verbose: int = 0,
+    ) -> None:
+        def multiplier(epoch: float) -> float:
+            # Counts the batch that is about to run, so that the last one has the full rate.
+            progress = (epoch + 1 / (self.steps_per_epoch or 1)) / warmup_epochs
+            return (1 + progress * (hvd.size() - 1)) / hvd.size()
+
+        super().__init__(
+            initial_lr, multiplier, 0, warmup_epochs, False, momentum_correction, steps_per_epoch
+        )
+        self.verbose = verbose
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        super().on_epoch_end(epoch, logs)
+        if epoch + 1 == self.end_epoch and self.verbose and hvd.rank() == 0:
+            print(f"\nEpoch {epoch + 1}: warm-up has ended at a rate of {read(self._rate):g}.")
+
+
+class BestModelCheckpoint:
+    """A `ModelCheckpoint` that keeps the best model. Set its `filepath` before training."""
+
+    def __init__(
+        self,
+        monitor: str = "val_loss",
+        verbose: int = 0,
+        save_weights_only: bool = False,
+        mode: str = "auto",
+        save_freq: str | int = "epoch",
+    ) -> None:
+        checkpoint: Any = super()
+        checkpoint.__init__(
+            "unset.weights.h5" if save_weights_only else "unset.keras",  # Keras 3 checks the suffix
+            monitor=monitor,
+            verbose=verbose,
+            save_best_only=True,
+            save_weights_only=save_weights_only,
+            mode=mode,
+            save_freq=save_freq,
+        )
+        self.filepath: Any = None
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        if self.filepath is None:
+            raise ValueError("BestModelCheckpoint has nowhere to save. Set its filepath first.")
+        checkpoint: Any = super()
+        checkpoint.on_train_begin(logs)

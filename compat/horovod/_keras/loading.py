@@ -1,0 +1,26 @@
+"""Loads a model, and makes its optimizer distributed."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from .. import tensorflow as hvd
+
+
+def load_model(
+    keras: Any,
+    filepath: Any,
+    custom_optimizers: Iterable[type] | None,
+    custom_objects: Mapping[str, Any] | None,
+    compression: Any,
+    legacy_opts: bool,
+) -> Any:
+    known: dict[str, Any] = {"SyncBatchNormalization": hvd.SyncBatchNormalization}
+    if legacy_opts and not hasattr(keras, "ops"):  # Keras 3 has none, and loads them as its own
+        legacy = vars(keras.optimizers.legacy).items()
+        classes = {name: cls for name, cls in legacy if isinstance(cls, type)}
+        known |= classes | {name.lower(): cls for name, cls in classes.items()}
+    known |= {cls.__name__: cls for cls in custom_optimizers or ()}
+    model = keras.models.load_model(filepath, custom_objects=known | dict(custom_objects or {}))
+    if getattr(model, "optimizer", None) is not None:
+        hvd.DistributedOptimizer(model.optimizer, compression=compression)
+    return model

@@ -1,0 +1,42 @@
+"""Collectives of plain values. In a TensorFlow 1 graph they run at once, in Keras's session."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from .. import tensorflow as hvd
+from ..tensorflow._calls import entry_point, in_session_graph
+
+
+@entry_point
+def allreduce(value: Any, name: str | None, average: bool | None, **options: Any) -> Any:
+    return evaluated(hvd.allreduce(value, average, name=name, **options))
+
+
+@entry_point
+def allgather(value: Any, name: str | None = None) -> Any:
+    """Joins the ranks' values along axis 0."""
+    return evaluated(hvd.allgather(value, name))
+
+
+@entry_point
+def broadcast(value: Any, root_rank: int, name: str | None = None) -> Any:
+    """The value of `root_rank`."""
+    return evaluated(hvd.broadcast(value, root_rank, name))
+
+
+@entry_point
+def reducescatter(value: Any, name: str | None = None, op: int = hvd.Average) -> Any:
+    """Reduces, and gives each rank its run of rows."""
+    return evaluated(hvd.reducescatter(value, op=op, name=name))
+
+
+def broadcast_global_variables(root_rank: int) -> None:
+    """For TensorFlow 1 graphs. Otherwise use `callbacks.BroadcastGlobalVariablesCallback`."""
+    evaluated(hvd.broadcast_global_variables(root_rank))
+
+
+def evaluated(result: Any, feed: dict[Any, Any] | None = None) -> Any:
+    if not in_session_graph():
+        return result
+    return tf.compat.v1.keras.backend.get_session().run(result, feed_dict=feed)

@@ -1,0 +1,152 @@
+"""Starting and ending the job, and this rank's place in it."""
+
+import atexit
+import operator
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import devices
+
+from . import job as jobs
+from . import process_sets as sets
+from . import variables
+from .process_sets import ProcessSet
+
+
+def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = None) -> None:
+    """Joins the job. It pins no device: the transport follows the one that the script chooses.
+
+    Args:
+        comm: an mpi4py communicator, or a list of ranks, in place of all launched ones.
+        process_sets: the sets to register, or "dynamic" to allow `add_process_set`.
+    """
+    if jobs.running():
+        return
+    is_dynamic = isinstance(process_sets, str) and process_sets.lower() == "dynamic"
+    static = [] if is_dynamic or process_sets is None else _checked_sets(process_sets)
+    is_dynamic |= variables.is_on(os.environ, "HOROVOD_DYNAMIC_PROCESS_SETS")
+    given = comm if comm is None or sets.is_communicator(comm) else _communicator_of(comm)
+    if not devices.is_initialized():
+        with variables.changed(variables.translate(os.environ)):
+            devices.initialize(pin=False, comm=given)
+    context = devices.current()
+    world = _start_mpi()
+
+    job = jobs.Job(
+        context,
+        comm=(given or world) if context.size > 1 else None,
+        has_dynamic_sets=is_dynamic,
+        awaits_devices=context.transport is None,
+    )
+    nodes = job.allgather(context.node_rank)
+    job.local_sizes = [nodes.count(node) for node in range(context.node_count)]
+    jobs.adopt(job)
+    try:
+        sets.register_global(job, given)
+        for process_set in static:
+            if process_set is not sets.global_process_set:
+                sets.register(job, process_set)
+    except ValueError:
+        shutdown()
+        raise
+    job.ignore(variables.without_effect(os.environ))
+
+
+def shutdown() -> None:
+    """`init` works again afterwards."""
+    if job := jobs.running():
+        sets.release_all(job)
+        devices.shutdown()
+    jobs.adopt(None)
+
+
+def is_initialized() -> bool:
+    return jobs.running() is not None
+
+
+def size() -> int:
+    return jobs.current().context.size
+
+
+def rank() -> int:
+    return jobs.current().context.rank
+
+
+def local_size() -> int:
+    return jobs.current().context.local_size
+
+
+def local_rank() -> int:
+    return jobs.current().context.local_rank
+
+
+def cross_size() -> int:
+    """The number of nodes that have a rank with this local rank."""
+    return _nodes_with_this_local_rank(jobs.current().local_sizes)
+
+
+def cross_rank() -> int:
+    """This node's place among those that `cross_size` counts."""
+    job = jobs.current()
+    return _nodes_with_this_local_rank(job.local_sizes[: job.context.node_rank])
+
+
+def is_homogeneous() -> bool:
+    """Whether all nodes have equally many ranks."""
+    return len(set(jobs.current().local_sizes)) == 1
+
+
+def _nodes_with_this_local_rank(local_sizes: Sequence[int]) -> int:
+    own = local_rank()
+    return sum(own < each for each in local_sizes)
+
+
+def _checked_sets(process_sets: Any) -> list[ProcessSet]:
+    if isinstance(process_sets, Sequence) and all(isinstance(s, ProcessSet) for s in process_sets):
+        return list(process_sets)
+    raise ValueError(
+        f'process_sets={process_sets!r} is not valid. Pass a list of hvd.ProcessSet, or "dynamic".'
+    )
+
+
+def _communicator_of(comm: Any) -> Any:
+    """For a list of launched ranks. An empty one means all."""
+    try:
+        ranks = list(map(operator.index, comm))
+    except TypeError:
+        raise ValueError(
+            f"comm={comm!r} is not valid. Pass a list of ranks, or an mpi4py communicator."
+        ) from None
+    if not ranks or (world := _start_mpi()) is None:
+        return None
+    is_subset = len(set(ranks)) == len(ranks) and set(ranks) <= set(range(world.size))
+    if not is_subset or world.rank not in ranks:
+        raise ValueError(
+            f"comm={ranks} is not valid on rank {world.rank} of {world.size}. Pass distinct ranks "
+            "of the launched processes, and call hvd.init only on those."
+        )
+    return world.Create_group(world.group.Incl(ranks))
+
+
+def _start_mpi() -> Any:
+    """MPI's world, or None if there is no library.
+
+    Rankwise starts no MPI in a lone process, but scripts that use mpi4py count on `init` for it.
+    """
+    with suppress(ImportError, RuntimeError):
+        from mpi4py import MPI
+
+        if not MPI.Is_initialized():  # the script turned mpi4py's own start off
+            MPI.Init_thread(MPI.THREAD_MULTIPLE)
+            atexit.register(_finalize_mpi, os.getpid())
+        return MPI.COMM_WORLD
+    return None
+
+
+def _finalize_mpi(pid: int) -> None:
+    from mpi4py import MPI
+
+    if os.getpid() == pid and not MPI.Is_finalized():
+        MPI.Finalize()

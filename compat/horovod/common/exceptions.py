@@ -1,0 +1,9 @@
+"""Scripts name these in `except` clauses. Only elastic training would raise them."""
+
+
+class HorovodInternalError(RuntimeError):
+    pass
+
+
+class HostsUpdatedInterrupt(RuntimeError):
+    pass

@@ -1,0 +1,176 @@
+"""Horovod's process sets, each of which is a group of `collectives`."""
+
+import operator
+import sys
+from collections.abc import Iterable
+from itertools import count
+from typing import Any
+
+import collectives
+
+from . import job as jobs
+
+
+class ProcessSet:
+    """Some of the job's ranks, given as a list or as an mpi4py communicator.
+
+    It can be used once `init(process_sets=...)` or `add_process_set` has registered it.
+    """
+
+    def __init__(self, ranks_or_comm: Any) -> None:
+        self.process_set_id: int | None = None
+        self.ranks: list[int] | None = None
+        self.mpi_comm: Any = None
+        self._group: collectives.Group | None = None
+        if is_communicator(ranks_or_comm):
+            self.mpi_comm = ranks_or_comm
+            return
+        try:
+            self.ranks = sorted(map(operator.index, ranks_or_comm))
+        except TypeError:
+            raise ValueError(
+                f"ProcessSet({ranks_or_comm!r}) is not valid. Pass a list of ranks, or an mpi4py "
+                "communicator."
+            ) from None
+
+    def size(self) -> int | None:
+        """None until the set is registered."""
+        return None if self.process_set_id is None else len(self._members())
+
+    def rank(self) -> int | None:
+        """This process's place in the set, or None until that is registered."""
+        if self.process_set_id is None:
+            return None
+        if not self.included():
+            raise ValueError(
+                f"Rank {jobs.current().context.rank} is not in {self}. Check included() first."
+            )
+        return self._members().index(jobs.current().context.rank)
+
+    def included(self) -> bool | None:
+        """None while the ranks are not known."""
+        return None if self.ranks is None else jobs.current().context.rank in self.ranks
+
+    def _members(self) -> list[int]:
+        jobs.current()
+        return self.ranks or []
+
+    def __repr__(self) -> str:
+        return (
+            f"ProcessSet(process_set_id={self.process_set_id}, ranks={self.ranks}, "
+            f"mpi_comm={self.mpi_comm})"
+        )
+
+
+global_process_set = ProcessSet([])
+global_process_set.process_set_id = 0
+
+
+def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
+    """Registers a set after `init`, and returns it. Every rank calls this, with the same ranks."""
+    job = _with_dynamic_sets("add_process_set")
+    if not isinstance(process_set, ProcessSet):
+        process_set = ProcessSet(process_set)
+    register(job, process_set)
+    return process_set
+
+
+def remove_process_set(process_set: ProcessSet) -> bool:
+    """Returns False for the global set, and for one that is not registered."""
+    job = _with_dynamic_sets("remove_process_set")
+    if not process_set.process_set_id:
+        return False
+    _release(job.process_sets.pop(process_set.process_set_id))
+    return True
+
+
+def is_communicator(thing: object) -> bool:
+    mpi = sys.modules.get("mpi4py.MPI")  # importing it would start MPI
+    return mpi is not None and isinstance(thing, mpi.Comm)
+
+
+def group_of(process_set: ProcessSet) -> collectives.Group | None:
+    """None is all ranks."""
+    if not isinstance(process_set, ProcessSet):
+        raise TypeError(f"process_set={process_set!r} is not valid. Pass a hvd.ProcessSet.")
+    if process_set.process_set_id is None:
+        raise ValueError(
+            f"{process_set} is not registered. Pass it to hvd.init(process_sets=[...]) or "
+            "hvd.add_process_set, on every rank."
+        )
+    return process_set._group
+
+
+def register_global(job: jobs.Job, comm: Any) -> None:
+    global_process_set.ranks = list(range(job.context.size))
+    global_process_set.mpi_comm = comm
+    job.process_sets[0] = global_process_set
+
+
+def register(job: jobs.Job, process_set: ProcessSet) -> None:
+    """A split communicator differs from rank to rank, and then each of its parts becomes a set."""
+    if process_set.mpi_comm is None:
+        _add(job, process_set)
+        return
+    own = _ranks_of(process_set.mpi_comm, job)
+    parts = sorted({part for part in job.allgather(own) if part})
+    for part in parts:
+        if part == own:
+            process_set.ranks = list(own)
+        _add(job, process_set if part == own else ProcessSet(part))
+
+
+def reopen_groups(job: jobs.Job) -> None:
+    """Groups that were made before the transport was known go through MPI, so make them again.
+
+    The old ones stay open for the graphs and optimizers that hold them.
+    """
+    for process_set in job.process_sets.values():
+        if process_set is not global_process_set:
+            process_set._group = collectives.new_group(process_set.ranks or [])
+
+
+def release_all(job: jobs.Job) -> None:
+    for process_set in job.process_sets.values():
+        if process_set is not global_process_set:
+            _release(process_set)
+    global_process_set.ranks, global_process_set.mpi_comm = [], None
+
+
+def _add(job: jobs.Job, process_set: ProcessSet) -> None:
+    ranks = process_set.ranks or []
+    for other in job.process_sets.values():
+        if other.ranks == ranks:
+            raise ValueError(f"{process_set} is a duplicate of {other}. Use that one.")
+    process_set._group = collectives.new_group(ranks)
+    process_set.process_set_id = next(n for n in count() if n not in job.process_sets)
+    job.process_sets[process_set.process_set_id] = process_set
+
+
+def _release(process_set: ProcessSet) -> None:
+    if process_set._group is not None:
+        process_set._group.close()
+    process_set._group = process_set.process_set_id = None
+
+
+def _ranks_of(comm: Any, job: jobs.Job) -> tuple[int, ...]:
+    if not comm:  # MPI.COMM_NULL, on a rank that a split left out
+        return ()
+    if job.comm is None:
+        return (0,)
+    own, whole = comm.Get_group(), job.comm.Get_group()
+    try:
+        return tuple(sorted(own.Translate_ranks(range(own.size), whole)))
+    finally:
+        own.Free()
+        whole.Free()
+
+
+def _with_dynamic_sets(function: str) -> jobs.Job:
+    job = jobs.current()
+    if not job.has_dynamic_sets:
+        raise ValueError(
+            f'{function} needs dynamic process sets. Call hvd.init(process_sets="dynamic"), or '
+            "set HOROVOD_DYNAMIC_PROCESS_SETS=1."
+        )
+    return job

@@ -1,0 +1,35 @@
+"""What Horovod has and Rankwise does not. The names can be imported, and fail when used."""
+
+from typing import Any, NoReturn
+
+_INSTEAD = {
+    "Adasum": "Use op=hvd.Average, and scale the learning rate by hvd.size().",
+    "Elastic training": (
+        "Start a fixed number of ranks, save checkpoints, and have the scheduler restart a job "
+        "that fails."
+    ),
+    "horovod.run": "Put the function in a script, and start that with `horovodrun -np N`.",
+    "The tf.data service": "Give each rank its part with dataset.shard(hvd.size(), hvd.rank()).",
+}
+
+
+def refusal(feature: str, used: str = "") -> str:
+    subject = f"{feature} ({used})" if used else feature
+    return f"{subject} is not supported by rankwise-horovod. {_INSTEAD[feature]}"
+
+
+def refused(feature: str, name: str) -> Any:
+    """A stand-in for the function or class `name`. Scripts may subclass it, but not call it."""
+
+    def refuse(cls: type, *args: object, **kwargs: object) -> NoReturn:
+        raise NotImplementedError(refusal(feature, name))
+
+    return type(name.rpartition(".")[2], (), {"__new__": refuse, "__doc__": refusal(feature)})
+
+
+def elastic(name: str) -> Any:
+    return refused("Elastic training", f"hvd.elastic.{name}")
+
+
+def run(*args: object, **kwargs: object) -> NoReturn:
+    raise NotImplementedError(refusal("horovod.run"))

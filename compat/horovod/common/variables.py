@@ -1,0 +1,92 @@
+"""Turns the `HOROVOD_*` variables into Rankwise's, where `devices` does not read them itself."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from devices import ConfigurationError
+
+from .refusals import refusal
+
+Changes = dict[str, str | None]
+"""Variables to set, or with None to unset."""
+
+LOG_LEVELS = {
+    "trace": "debug",
+    "debug": "debug",
+    "info": "info",
+    "warning": "warning",
+    "error": "error",
+    "fatal": "error",
+}
+
+# They tune parts of Horovod that Rankwise does not have, or choose what it chooses by itself.
+_WITHOUT_EFFECT = """
+    ADASUM_MPI_CHUNK_SIZE AUTOTUNE AUTOTUNE_BAYES_OPT_MAX_SAMPLES AUTOTUNE_GAUSSIAN_PROCESS_NOISE
+    AUTOTUNE_LOG AUTOTUNE_STEPS_PER_SAMPLE AUTOTUNE_WARMUP_SAMPLES BATCH_D2D_MEMCOPIES
+    CACHE_CAPACITY CCL_CACHE CONTROLLER CPU_OPERATIONS CYCLE_TIME DISABLE_GROUP_FUSION
+    DISABLE_NVTX_RANGES ELASTIC_TIMEOUT ENABLE_ASYNC_COMPLETION ENABLE_XLA_OPS GLOO_IFACE
+    GLOO_TIMEOUT_SECONDS HIERARCHICAL_ALLGATHER LOG_HIDE_TIME MPI_THREADS_DISABLE NUM_NCCL_STREAMS
+    THREAD_AFFINITY TIMELINE_MARK_CYCLES TORUS_ALLREDUCE
+"""
+
+
+def is_on(environ: Mapping[str, str], name: str) -> bool:
+    """Horovod's switches are integers. Rankwise's words for them work too."""
+    text = _text(environ, name).lower()
+    if text.removeprefix("-").isdecimal():
+        return int(text) > 0
+    if text not in ("", "true", "on", "yes", "false", "off", "no"):
+        raise ConfigurationError(f"{name}={environ[name]} is not valid. Use 1 or 0.")
+    return text in ("true", "on", "yes")
+
+
+def translate(environ: Mapping[str, str]) -> Changes:
+    """What makes `devices.initialize` behave as Horovod would. Rankwise's own variables stand."""
+    if is_on(environ, "HOROVOD_ELASTIC"):
+        raise NotImplementedError(refusal("Elastic training", "HOROVOD_ELASTIC"))
+    changes: Changes = {}
+    if is_on(environ, "HOROVOD_STALL_CHECK_DISABLE"):
+        changes["RANKWISE_STALL_WARNING"] = changes["RANKWISE_TIMEOUT"] = "0"
+    if not _text(environ, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"):
+        changes["RANKWISE_TIMEOUT"] = "0"
+    if _text(environ, hierarchical := "HOROVOD_HIERARCHICAL_ALLREDUCE").lstrip("-").isdecimal():
+        changes["RANKWISE_HIERARCHICAL_ALLREDUCE"] = str(int(is_on(environ, hierarchical)))
+    if level := _text(environ, "HOROVOD_LOG_LEVEL"):
+        if level.lower() not in LOG_LEVELS:
+            raise ConfigurationError(
+                f"HOROVOD_LOG_LEVEL={level} is not valid. Use one of: {', '.join(LOG_LEVELS)}."
+            )
+        changes["RANKWISE_LOG_LEVEL"] = LOG_LEVELS[level.lower()]
+    changes = {name: value for name, value in changes.items() if not _text(environ, name)}
+    if _text(environ, "HOROVOD_TIMELINE") == "DYNAMIC":  # means: wait for start_timeline
+        changes["HOROVOD_TIMELINE"] = None
+    return changes
+
+
+def without_effect(environ: Mapping[str, str]) -> list[str]:
+    names = (f"HOROVOD_{name}" for name in _WITHOUT_EFFECT.split())
+    return [name for name in names if _text(environ, name)]
+
+
+@contextmanager
+def changed(changes: Changes) -> Iterator[None]:
+    """Only for the block, so that the script's child processes inherit none of them."""
+    before = {name: os.environ.get(name) for name in changes}
+    _apply(changes)
+    try:
+        yield
+    finally:
+        _apply(before)
+
+
+def _apply(changes: Changes) -> None:
+    for name, value in changes.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def _text(environ: Mapping[str, str], name: str) -> str:
+    return environ.get(name, "").strip()

@@ -1,0 +1,5 @@
+"""`horovodrun`."""
+
+from ..common.refusals import run
+
+__all__ = ["run"]

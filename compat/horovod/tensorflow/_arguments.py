@@ -1,0 +1,54 @@
+"""Horovod's arguments, in the terms of `collectives`."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from ..common.refusals import refusal
+from .compression import Compression
+
+Average, Sum, Adasum, Min, Max, Product = range(6)
+
+_OPS = {Average: "mean", Sum: "sum", Min: "min", Max: "max", Product: "product"}
+_NAMES = {Average: "Average", Sum: "Sum", Min: "Min", Max: "Max", Product: "Product"}
+
+
+def chosen_op(op: int | None, average: bool | None) -> int:
+    if average is None:
+        return Average if op is None else op
+    if op is not None:
+        raise ValueError(f"op={op!r} and average={average!r} were both passed. Pass only op.")
+    warnings.warn(
+        "average= is deprecated. Pass op=hvd.Average or op=hvd.Sum.", DeprecationWarning, 5
+    )
+    return Average if average else Sum
+
+
+def op_name(op: int, allowed: tuple[int, ...] = tuple(_OPS)) -> str:
+    if op in allowed:
+        return _OPS[op]
+    if op == Adasum:
+        raise NotImplementedError(refusal("Adasum"))
+    error = ValueError if isinstance(op, int) else TypeError
+    choices = ", ".join(f"hvd.{_NAMES[each]}" for each in allowed)
+    raise error(f"op={op!r} is not valid here. Use one of: {choices}.")
+
+
+def scale(factor: float) -> float:
+    """Horovod holds its factors as float32, whatever the tensor's dtype."""
+    return 1.0 if factor == 1 else float(np.float32(factor))
+
+
+def native_compression(compression: Any) -> Any:
+    """None or a dtype's name for the built-in compressors. The core converts as it packs."""
+    if compression is Compression.none:
+        return None
+    if compression is Compression.fp16:
+        return "float16"
+    if not (hasattr(compression, "compress") and hasattr(compression, "decompress")):
+        raise TypeError(
+            f"compression={compression!r} is not valid. Pass hvd.Compression.none, "
+            "hvd.Compression.fp16, or an object with the methods compress and decompress."
+        )
+    return compression

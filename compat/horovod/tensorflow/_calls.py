@@ -1,0 +1,146 @@
+"""What surrounds every call into `collectives`: the process set, the name, and Horovod's errors."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+import tensorflow as tf
+from tensorflow.python.eager.record import could_possibly_record
+
+import collectives
+
+from ..common import job as jobs
+from ..common.process_sets import ProcessSet, group_of, reopen_groups
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def entry_point(function: Function) -> Function:
+    """Keeps AutoGraph out, and reports a rank that has left with the error that Horovod uses."""
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except tf.errors.AbortedError as error:
+            message = f"Horovod has been shut down. {error.message}"
+            raise tf.errors.UnknownError(None, None, message) from None
+
+    return cast(Function, tf.autograph.experimental.do_not_convert(call))
+
+
+def in_session_graph() -> bool:
+    return not tf.compat.v1.executing_eagerly_outside_functions()
+
+
+def job_for_op() -> jobs.Job:
+    """Horovod's ops fail in TensorFlow's way before `init`, and its Python code in Python's."""
+    job = jobs.running()
+    if job is None:
+        raise tf.errors.FailedPreconditionError(None, None, jobs.NOT_INITIALIZED)
+    return job
+
+
+def ready_group(process_set: ProcessSet) -> collectives.Group | None:
+    """The group of a set that is about to be used."""
+    job = job_for_op()
+    group = group_of(process_set)
+    if job.awaits_devices and group is None and not in_session_graph():
+        _follow_devices(job)
+    return group
+
+
+def _follow_devices(job: jobs.Job) -> None:
+    """The transport opens at the first eager collective, and most scripts trace one before that.
+
+    Every rank comes here at its first use of the global set, of whatever kind, so all meet.
+    """
+    job.awaits_devices = False
+    if job.context.transport is None:
+        with tf.init_scope():
+            collectives.barrier(name="first use")
+            if job.context.transport != "mpi":
+                reopen_groups(job)
+
+
+def is_outsider(group: collectives.Group | None) -> bool:
+    return group is not None and group.rank is None
+
+
+def as_outsider(values: Any, process_set: ProcessSet, keeps_rows: bool = True) -> Any:
+    """Stands in for a collective's results on a rank outside its set, and fails when it runs.
+
+    All ranks may build the same graph, as long as only the members run that part.
+    """
+    message = (
+        f"Rank {jobs.current().context.rank} is not in {process_set}, so it cannot join its "
+        "collectives. Guard the call with `if process_set.included():`."
+    )
+    if tf.executing_eagerly():
+        raise tf.errors.InvalidArgumentError(None, None, message)
+
+    def stand_in(value: tf.Tensor) -> tf.Tensor:
+        shape = value.shape if keeps_rows else tf.TensorShape([None]) + value.shape[1:]
+        return tf.compat.v1.placeholder_with_default(tf.identity(value), shape)
+
+    with tf.control_dependencies([tf.Assert(False, [message])]):
+        return tf.nest.map_structure(stand_in, values, expand_composites=True)
+
+
+@contextmanager
+def checked_by_op(*kinds: type[Exception]) -> Iterator[None]:
+    """For the arguments that Horovod leaves to its ops to reject."""
+    try:
+        yield
+    except kinds as error:
+        if isinstance(error, TypeError) and not tf.executing_eagerly():
+            raise  # as TensorFlow does for a dtype that an op of a graph does not take
+        raise tf.errors.InvalidArgumentError(None, None, str(error)) from None
+
+
+@contextmanager
+def matched_by(
+    name: str | None, function: str, value: Any, ignore_scope: bool = False
+) -> Iterator[str | None]:
+    """The name to give Rankwise for a call of `function` on `value`.
+
+    Eagerly and in a tf.function, calls match by order. The script's name is passed on, so that
+    ranks which counted on names to sort out their order get an error and not a wrong sum.
+
+    In a session's graph they match by name. Horovod's is that of the op: the script's or else the
+    input's, made unique within its scope. A scope of that name gives the same.
+    """
+    if not in_session_graph():
+        yield name
+        return
+    graph = tf.compat.v1.get_default_graph()
+    if name is None:
+        name = f"{function}_{value.name}" if hasattr(value, "name") else function
+    with (
+        graph.name_scope(None) if ignore_scope else nullcontext(),
+        graph.name_scope("Horovod_" + re.sub(r"\W", "_", name, flags=re.ASCII)),
+    ):
+        yield None
+
+
+def part_name(name: str | None, part: object) -> str | None:
+    """For one of the several collectives that a call consists of."""
+    return None if name is None else f"{name}_{part}"
+
+
+def with_gradient_times(factor: float, tensor: tf.Tensor) -> tf.Tensor:
+    """Several of Horovod's gradients are not the adjoints that Rankwise gives, but multiples."""
+    if factor == 1 or not tensor.dtype.is_floating:
+        return tensor
+
+    @tf.custom_gradient  # type: ignore[untyped-decorator]
+    def scaled(value: tf.Tensor) -> Any:
+        return tf.identity(value), lambda upstream: tf.convert_to_tensor(upstream) * factor
+
+    return scaled(tensor) if may_be_differentiated() else tensor
+
+
+def may_be_differentiated() -> bool:
+    return not tf.executing_eagerly() or bool(could_possibly_record())

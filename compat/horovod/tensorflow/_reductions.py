@@ -1,0 +1,216 @@
+"""The collectives that compute.
+
+`device_dense` and `device_sparse` are accepted and unused: Rankwise routes each tensor itself.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import tensorflow as tf
+
+import collectives
+
+from ..common import job as jobs
+from ..common.process_sets import ProcessSet, global_process_set
+from ._arguments import Average, Sum, chosen_op, native_compression, op_name, scale
+from ._calls import (
+    as_outsider,
+    checked_by_op,
+    entry_point,
+    is_outsider,
+    matched_by,
+    may_be_differentiated,
+    part_name,
+    ready_group,
+    with_gradient_times,
+)
+from .compression import Compression
+
+
+@entry_point
+def allreduce(
+    tensor: Any,
+    average: bool | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    ignore_name_scope: bool = False,
+) -> Any:
+    """The average of the ranks' tensors, or what `op` says. `tf.IndexedSlices` stay sparse."""
+    options = chosen_op(op, average), compression, prescale_factor, postscale_factor, process_set
+    with matched_by(name, "allreduce", tensor, ignore_name_scope) as name:
+        return _Allreduce(*options, name).of([tensor])[0]
+
+
+@entry_point
+def grouped_allreduce(
+    tensors: Sequence[Any],
+    average: bool | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+    ignore_name_scope: bool = False,
+    name: str | None = None,
+) -> list[Any]:
+    """As `allreduce`, for tensors that travel together."""
+    options = chosen_op(op, average), compression, prescale_factor, postscale_factor, process_set
+    values = list(tensors)
+    if not values:
+        return []
+    with matched_by(name, "grouped_allreduce", values[0], ignore_name_scope) as name:
+        return _Allreduce(*options, name).of(values)
+
+
+class _Allreduce:
+    def __init__(
+        self,
+        op: int,
+        compression: Any,
+        prescale: float,
+        postscale: float,
+        process_set: ProcessSet,
+        name: str | None,
+    ) -> None:
+        jobs.current()
+        self._op, self._compression = op_name(op), native_compression(compression)
+        self._prescale, self._postscale = scale(prescale), scale(postscale)
+        self._process_set, self._group, self._name = process_set, ready_group(process_set), name
+
+    def of(self, values: list[Any]) -> list[Any]:
+        values = [v if isinstance(v, tf.IndexedSlices) else tf.convert_to_tensor(v) for v in values]
+        if is_outsider(self._group):
+            return list(as_outsider(values, self._process_set))
+        dense = [value for value in values if not isinstance(value, tf.IndexedSlices)]
+        if len(dense) == len(values):
+            return self._compressed(dense)
+        if self._op not in ("sum", "mean") or (self._prescale, self._postscale) != (1, 1):
+            raise NotImplementedError(
+                "tf.IndexedSlices can only be summed or averaged, with no scale factors. Make "
+                "them dense with tf.convert_to_tensor."
+            )
+        reduced = iter(self._compressed(dense) if dense else ())
+        return [
+            self._sparse(value, index) if isinstance(value, tf.IndexedSlices) else next(reduced)
+            for index, value in enumerate(values)
+        ]
+
+    def _sparse(self, slices: tf.IndexedSlices, index: int) -> tf.IndexedSlices:
+        """Averaged by true division, so integers become floats."""
+        ranks = self._process_set.size() or 1
+        rows = with_gradient_times(1 / ranks, slices.values)
+        total = collectives.allreduce(
+            tf.IndexedSlices(rows, slices.indices, slices.dense_shape),
+            "sum",
+            group=self._group,
+            name=part_name(self._name, index),
+        )
+        values = total.values / ranks if self._op == "mean" else total.values
+        return tf.IndexedSlices(values, total.indices, slices.dense_shape)
+
+    def _compressed(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        if self._compression is None or isinstance(self._compression, str):
+            return self._differentiable(tensors)
+        sent, contexts = zip(*map(self._compression.compress, tensors), strict=True)
+        return list(map(self._compression.decompress, self._differentiable(list(sent)), contexts))
+
+    def _differentiable(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        """In Horovod the gradient is the same reduction, which is the adjoint only for sums."""
+        if self._op in ("sum", "mean") or not may_be_differentiated():
+            return self._dense(tensors, self._name)
+
+        def gradient(*upstream: Any) -> list[tf.Tensor]:
+            dense = list(map(tf.convert_to_tensor, upstream))
+            return self._dense(dense, part_name(self._name, "gradient"))
+
+        def forward(*inputs: tf.Tensor) -> Any:
+            return self._dense(list(inputs), self._name), gradient
+
+        return list(tf.custom_gradient(forward)(*tensors))
+
+    def _dense(self, tensors: list[tf.Tensor], name: str | None) -> list[tf.Tensor]:
+        reduce: Callable[..., Any] = partial(collectives.allreduce, group=self._group, name=name)
+        factors = {"prescale": self._prescale, "postscale": self._postscale}
+        if isinstance(self._compression, str):
+            reduce = partial(reduce, compression=self._compression)
+        with checked_by_op(TypeError):
+            if (self._prescale, self._postscale) == (1, 1) or all(
+                tensor.dtype.is_floating for tensor in tensors
+            ):
+                if len(tensors) == 1:  # Rankwise has a shorter path for a bare tensor
+                    return [reduce(tensors[0], self._op, **factors)]
+                return list(reduce(tensors, self._op, **factors))
+            # Rankwise scales only floats. An empty one has the ranks compare their factors.
+            agreed = reduce(tf.zeros([0]), self._op, **factors, name=part_name(name, "factors"))
+            with tf.control_dependencies([agreed]):
+                sent = [_times(self._prescale, tensor) for tensor in tensors]
+            op, divisor = _as_sum(self._op, self._process_set)
+            return [_times(self._postscale, total, divisor) for total in reduce(sent, op)]
+
+
+@entry_point
+def reducescatter(
+    tensor: Any,
+    device_dense: str = "",
+    compression: Any = Compression.none,
+    op: int = Average,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    ignore_name_scope: bool = False,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> tf.Tensor:
+    """Reduces, and gives each rank its run of rows. Low ranks take any extra."""
+    jobs.current()
+    reduction = op_name(op, (Average, Sum))
+    native_compression(compression)
+    group = ready_group(process_set)
+    naming = matched_by(name, "reducescatter", tensor, ignore_name_scope)
+    tensor = tf.convert_to_tensor(tensor)
+    if is_outsider(group):
+        return as_outsider(tensor, process_set, keeps_rows=False)
+    prescale, postscale = scale(prescale_factor), scale(postscale_factor)
+    sent, context = compression.compress(with_gradient_times(process_set.size() or 1, tensor))
+    divisor = 1
+    if postscale != 1:
+        reduction, divisor = _as_sum(reduction, process_set)
+    with naming as name, checked_by_op(TypeError):
+        rows = collectives.reducescatter(_times(prescale, sent), reduction, group=group, name=name)
+    return compression.decompress(_times(postscale, rows, divisor), context)
+
+
+@entry_point
+def grouped_reducescatter(
+    tensors: Sequence[Any],
+    device_dense: str = "",
+    compression: Any = Compression.none,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> list[tf.Tensor]:
+    """`reducescatter` of each tensor."""
+    options = device_dense, compression, op, None, process_set, False
+    return [reducescatter(each, *options, prescale_factor, postscale_factor) for each in tensors]
+
+
+def _as_sum(op: str, process_set: ProcessSet) -> tuple[str, int]:
+    """An op and a divisor, so that a scaled mean of integers is truncated once and not twice."""
+    return ("sum", process_set.size() or 1) if op == "mean" else (op, 1)
+
+
+def _times(factor: float, tensor: tf.Tensor, divisor: int = 1) -> tf.Tensor:
+    """Keeps the dtype, so integers are truncated toward zero."""
+    if factor == 1 and divisor == 1:
+        return tensor
+    wide = tf.float32 if tensor.dtype.is_floating and tensor.dtype.size <= 4 else tf.float64
+    return tf.cast(tf.cast(tensor, wide) * factor / divisor, tensor.dtype)

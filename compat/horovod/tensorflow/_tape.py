@@ -1,0 +1,115 @@
+"""The gradient tapes."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from collectives import training
+
+from ..common.process_sets import ProcessSet, global_process_set
+from ._arguments import Average
+from ._calls import entry_point
+from ._gradient_options import LocalVariables, gradient_options, weights_of
+from .compression import Compression
+
+Pairs = list[tuple[Any, Any]]
+
+
+class _Tape(training.DistributedGradientTape):
+    def __init__(self, tape: tf.GradientTape, local: LocalVariables, **options: Any) -> None:
+        super().__init__(tape, **options)
+        self._local = local
+
+    @entry_point
+    def register_local_source(self, source: Any) -> None:
+        """Keeps the gradient of `source` on this rank."""
+        self._local.add(source)
+
+    @entry_point
+    def gradient(
+        self,
+        target: Any,
+        sources: Any,
+        output_gradients: Any = None,
+        use_generic_names: bool = False,
+        **options: Any,
+    ) -> Any:
+        """`use_generic_names` changes nothing: the names never depend on those of the sources."""
+        return super().gradient(target, sources, output_gradients, **options)
+
+    @entry_point
+    def get_local_and_global_gradients(
+        self,
+        target: Any,
+        sources: Any,
+        output_gradients: Any = None,
+        use_generic_names: bool = False,
+    ) -> tuple[Pairs, Pairs]:
+        """The (source, gradient) pairs of the local sources, and those of the others."""
+        listed = list(sources)
+        pairs = list(zip(listed, self.gradient(target, listed, output_gradients), strict=True))
+        return (
+            [pair for pair in pairs if pair[0] in self._local],
+            [pair for pair in pairs if pair[0] not in self._local],
+        )
+
+
+@entry_point
+def DistributedGradientTape(
+    gradtape: tf.GradientTape,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    sparse_as_dense: bool = False,
+    op: int = Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: Any = None,
+    process_set: ProcessSet = global_process_set,
+    scale_local_gradients: bool = True,
+) -> Any:
+    """A tape whose `gradient` is reduced over the ranks."""
+    local = LocalVariables()
+    options = gradient_options(
+        local,
+        compression,
+        sparse_as_dense,
+        op,
+        gradient_predivide_factor,
+        num_groups,
+        groups,
+        process_set,
+        scale_local_gradients,
+    )
+    return _Tape(gradtape, local, **options)
+
+
+@entry_point
+def PartialDistributedGradientTape(
+    gradtape: tf.GradientTape,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    sparse_as_dense: bool = False,
+    op: int = Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: Any = None,
+    process_set: ProcessSet = global_process_set,
+    local_layers: Any = None,
+    scale_local_gradients: bool = True,
+) -> Any:
+    """As `DistributedGradientTape`, but each rank trains `local_layers` for itself."""
+    local = LocalVariables(weights_of(local_layers))
+    options = gradient_options(
+        local,
+        compression,
+        sparse_as_dense,
+        op,
+        gradient_predivide_factor,
+        num_groups,
+        groups,
+        process_set,
+        scale_local_gradients,
+    )
+    return _Tape(gradtape, local, **options)

@@ -1,0 +1,92 @@
+"""Wraps an optimizer of `tf.compat.v1.train`."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from collectives import training
+
+from ._calls import entry_point
+from ._gradient_options import LocalVariables
+
+Pairs = list[tuple[Any, Any]]
+
+
+class V1Optimizer(tf.compat.v1.train.Optimizer):  # type: ignore[misc]
+    """It reduces in `compute_gradients`, so that a script can clip before it applies."""
+
+    def __init__(
+        self,
+        optimizer: Any,
+        name: str | None,
+        use_locking: bool,
+        local: LocalVariables,
+        options: dict[str, Any],
+        passes: int,
+        averages: bool,
+    ) -> None:
+        if passes > 1 and tf.executing_eagerly():
+            raise ValueError(
+                f"backward_passes_per_step={passes} needs a TensorFlow 1 graph for "
+                f"{type(optimizer).__name__}. Use a Keras optimizer instead."
+            )
+        super().__init__(use_locking, name or f"Distributed{type(optimizer).__name__}")
+        self._optimizer, self._local, self._options = optimizer, local, options
+        self._passes, self._accumulate_op = passes, "mean" if averages else "sum"
+        self._is_due: tf.Tensor | None = None
+
+    def register_local_var(self, var: Any) -> None:
+        """Keeps the gradient of `var` on this rank."""
+        self._local.add(var)
+
+    @entry_point
+    def compute_gradients(self, *args: Any, **kwargs: Any) -> Pairs:
+        pairs = self._optimizer.compute_gradients(*args, **kwargs)
+        gradients, variables = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+        reduce = self._reduce if self._passes == 1 else self._accumulate
+        return list(zip(reduce(gradients, variables), variables, strict=True))
+
+    @entry_point
+    def apply_gradients(
+        self, grads_and_vars: Any, global_step: Any = None, name: str | None = None
+    ) -> Any:
+        """With several passes per step, `global_step` counts the passes."""
+        pairs = list(grads_and_vars)
+        if self._passes == 1:
+            return self._optimizer.apply_gradients(pairs, global_step=global_step, name=name)
+        if self._is_due is None:
+            raise ValueError(
+                f"backward_passes_per_step={self._passes} accumulates in compute_gradients. Get "
+                "the gradients from this optimizer's compute_gradients, or call minimize."
+            )
+        update = tf.cond(
+            self._is_due, lambda: tf.group(self._optimizer.apply_gradients(pairs)), tf.no_op
+        )
+        with tf.control_dependencies([update]):
+            counted = [] if global_step is None else [global_step.assign_add(1)]
+            return tf.group(update, *counted, name=name)
+
+    def get_slot(self, *args: Any, **kwargs: Any) -> Any:
+        return self._optimizer.get_slot(*args, **kwargs)
+
+    def get_slot_names(self) -> Any:
+        return self._optimizer.get_slot_names()
+
+    def variables(self) -> Any:
+        return self._optimizer.variables()
+
+    def _reduce(self, gradients: list[Any], variables: list[Any]) -> list[Any]:
+        return training.reduce_gradients(gradients, variables, **self._options)
+
+    def _accumulate(self, gradients: list[Any], variables: list[Any]) -> list[Any]:
+        """The window's reduced gradients on its last pass, and zeros on the others."""
+        used = [v for g, v in zip(gradients, variables, strict=True) if g is not None]
+        accumulator = training.GradientAccumulator(self._passes, self._accumulate_op)
+        self._is_due = accumulator.add([g for g in gradients if g is not None], used)
+        results = tf.cond(
+            self._is_due,
+            lambda: self._reduce(accumulator.take(), used),
+            lambda: [tf.zeros(each.shape, each.dtype.base_dtype) for each in used],
+        )
+        fresh = iter(tf.nest.flatten(results))
+        return [None if gradient is None else next(fresh) for gradient in gradients]

@@ -1,0 +1,1 @@
+"""Horovod's helpers for the tf.data service are refused."""
