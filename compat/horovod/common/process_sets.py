@@ -11,6 +11,11 @@ import collectives
 from . import job as jobs
 
 
+def is_communicator(thing: object) -> bool:
+    mpi = sys.modules.get("mpi4py.MPI")  # importing it would start MPI
+    return mpi is not None and isinstance(thing, mpi.Comm)
+
+
 class ProcessSet:
     """Some of the job's ranks, given as a list or as an mpi4py communicator.
 
@@ -82,11 +87,6 @@ def remove_process_set(process_set: ProcessSet) -> bool:
         return False
     _release(job.process_sets.pop(process_set.process_set_id))
     return True
-
-
-def is_communicator(thing: object) -> bool:
-    mpi = sys.modules.get("mpi4py.MPI")  # importing it would start MPI
-    return mpi is not None and isinstance(thing, mpi.Comm)
 
 
 def group_of(process_set: ProcessSet) -> collectives.Group | None:
