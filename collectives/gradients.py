@@ -6,8 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from . import xla
-from .launch import FINISH_OP, OP, gradient_of
+from . import by_name, xla
+from .graph_ops import gradient_of
+from .launch import FINISH_OP, OP
 from .plans import Plan, RecordedPlan, decode
 
 Gradients = list[tf.Tensor | None]
@@ -18,6 +19,7 @@ _FIRST_VALUE = 3  # among the op's inputs
 @cache
 def register() -> None:
     tf.RegisterGradient(OP)(_gradient)
+    tf.RegisterGradient(by_name.OP)(_gradient)
     tf.RegisterGradient(FINISH_OP)(lambda op, *upstream: [None, *upstream])
 
 

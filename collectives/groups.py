@@ -4,7 +4,7 @@ import operator
 import os
 from collections.abc import Iterable
 from types import TracebackType
-from typing import Any, SupportsIndex
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from devices import ConfigurationError, Team
 from devices.errors import name_camps, name_ranks
@@ -13,7 +13,11 @@ from devices.transports import Transports, open_host_transport
 from devices.workers import check_is_rank
 
 from .core import Channel
+from .rendezvous import Rendezvous
 from .transport import Transport
+
+if TYPE_CHECKING:
+    from .name_matching import Matcher
 
 
 class Group:
@@ -63,6 +67,9 @@ class Link:
         self.is_open = True
         self.is_settled = True
         self.has_traced = False
+        self.rendezvous = Rendezvous(team)
+        self.matcher: Matcher | None = None
+        """Runs the collectives of Sessions, once a graph holds one."""
         self.has_accelerator = active_session().backend.exclusive
         if (stages := transports.stages) is not None:
             lane = stages.lane and stages.lane.host.channel
@@ -80,6 +87,9 @@ class Link:
     def close(self) -> None:
         if self.is_open:
             self.is_open = False
+            if self.matcher is not None:
+                self.matcher.close()
+            self.rendezvous.decline()
             del _links[self.channel.id]
             self.transports.close()
             self.team.close()
@@ -91,7 +101,10 @@ class Link:
         self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
     ) -> None:
         if kind is not None:
-            self.channel.count_refusal()
+            from .by_name import is_building  # which imports TensorFlow
+
+            if not is_building():  # a Session's graph need not be built on every rank
+                self.channel.count_refusal()
 
 
 _links: dict[int, Link] = {}

@@ -1,20 +1,34 @@
-"""Collectives of Python objects. They use pickle, so the ranks must trust each other."""
+"""Collectives of Python objects. They use pickle, so the ranks must trust each other.
 
+They run at once even while a graph is being built for a Session. They also leave TensorFlow's
+eager runtime unstarted, since it would take the devices that the Session has yet to choose from.
+"""
+
+import ctypes
 import pickle
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from ctypes import byref, c_size_t, c_void_p
+from threading import get_ident
 from typing import Any, TypeVar
 
-import numpy as np
 import tensorflow as tf
+from tensorflow.python.eager.context import eager_mode
+from tensorflow.python.framework.errors_impl import exception_type_from_error_code
 
 from devices.errors import describe_exception
 
+from . import core, threads
 from .arguments import check_name, checked_root
-from .groups import Group, Link
-from .launch import launch, ready_link
+from .groups import Group, Link, settle
+from .launch import ready_link
 from .plans import Plan, Signature
 from .tracing import unconverted
 
 T = TypeVar("T")
+
+_HEADER = struct.Struct("=Q?")  # a pickle's length, and whether it is a complaint instead
 
 
 @unconverted
@@ -22,8 +36,7 @@ def broadcast_object(
     obj: T, root: int = 0, *, group: Group | None = None, name: str | None = None
 ) -> T:
     """Gives every rank a copy of the `obj` of the global rank `root`. The others' is ignored."""
-    link = ready_link(group)
-    with link:
+    with _checking(group) as link:
         place = checked_root(root, link)
         signature = _signature("broadcast_object", name, ("root", int(root)))
     result: T = exchange(link, signature, obj if link.rank == place else None)[place]
@@ -33,8 +46,7 @@ def broadcast_object(
 @unconverted
 def allgather_object(obj: T, *, group: Group | None = None, name: str | None = None) -> list[T]:
     """Gives every rank the list of all ranks' `obj`."""
-    link = ready_link(group)
-    with link:
+    with _checking(group) as link:
         signature = _signature("allgather_object", name)
     return exchange(link, signature, obj)
 
@@ -47,28 +59,57 @@ def exchange(
         payload, failure = pickle.dumps(obj, pickle.HIGHEST_PROTOCOL), None
     except Exception as error:
         payload, failure = f"a {type(obj).__name__}: {describe_exception(error)}".encode(), error
-    plan = Plan(link, signature, "allgather", ("the pickle", "its length"), timeout=timeout)
-    with tf.device("/device:CPU:0"):
-        header = tf.constant([[len(payload), failure is not None]], tf.int64)
-        joined, headers = launch(plan, [tf.constant(np.frombuffer(payload, np.uint8)), header])
+    if not link.is_settled:
+        with eager_mode():
+            settle(link)
+    plan = Plan(link, signature, "allgather", ("the pickle",), timeout=timeout)
+    rest = memoryview(_gather(plan, _HEADER.pack(len(payload), failure is not None) + payload))
 
-    lengths, failed = headers.numpy().T
-    parts = np.split(joined.numpy(), np.cumsum(lengths)[:-1])
-    if failed.any():
-        place = failed.argmax()
-        raise TypeError(
-            f"{signature.title}: rank {link.ranks[place]} cannot pickle "
-            f"{parts[place].tobytes().decode()}. Pass a picklable object."
-        ) from failure
-    return [pickle.loads(part.data) for part in parts]
+    pickles = []
+    for rank in link.ranks:
+        length, has_failed = _HEADER.unpack_from(rest)
+        part, rest = rest[_HEADER.size :][:length], rest[_HEADER.size + length :]
+        if has_failed:
+            raise TypeError(
+                f"{signature.title}: rank {rank} cannot pickle {bytes(part).decode()}. "
+                "Pass a picklable object."
+            ) from failure
+        pickles.append(part)
+    return list(map(pickle.loads, pickles))
+
+
+def _gather(plan: Plan, own: bytes) -> bytes:
+    if get_ident() != threads.MAIN_THREAD:
+        threads.name_eager_caller(plan.signature.name)
+    encoded, holder, address, size = plan.encoded.tobytes(), c_void_p(), c_void_p(), c_size_t()
+    try:
+        code = core.library().rankwise_gather_bytes(
+            *(encoded, c_size_t(len(encoded)), own, c_size_t(len(own))),
+            *map(byref, (holder, address, size)),
+        )
+        result = bytes((ctypes.c_char * size.value).from_address(address.value or 0))
+    finally:
+        core.library().rankwise_free_bytes(holder)
+    if code:
+        raise exception_type_from_error_code(code)(None, None, result.decode(errors="replace"))
+    return result
 
 
 def check_eager(function: str) -> None:
-    if not tf.executing_eagerly():
+    if tf.inside_function() and not tf.executing_eagerly():
         raise RuntimeError(
             f"{function} cannot run inside tf.function, where it would run only while tracing. "
             "Call it outside."
         )
+
+
+@contextmanager
+def _checking(group: Group | None) -> Iterator[Link]:
+    """Encloses the checks of a call's arguments, as those of an eager call."""
+    with nullcontext() if tf.inside_function() else eager_mode():
+        link = ready_link(group)
+        with link:
+            yield link
 
 
 def _signature(function: str, name: str | None, *fields: tuple[str, object]) -> Signature:

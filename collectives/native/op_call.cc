@@ -1,5 +1,7 @@
 #include "op_call.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 
 #include "pool.h"
@@ -11,18 +13,36 @@ using tf::api;
 
 OwnedTensor own(tf::Tensor* tensor) { return {tensor, api().DeleteTensor}; }
 
-Shape numbers_in(const OwnedTensor& tensor) {
-  const auto* first = reinterpret_cast<const int64_t*>(api().TensorData(tensor.get()));
-  return {first, first + api().TensorByteSize(tensor.get()) / sizeof(int64_t)};
+bool is_on_this_stack(const void* address) {
+  thread_local const auto stack = [] {
+    pthread_attr_t attributes;
+    std::pair<void*, size_t> bounds;
+    pthread_getattr_np(pthread_self(), &attributes);
+    pthread_attr_getstack(&attributes, &bounds.first, &bounds.second);
+    pthread_attr_destroy(&attributes);
+    return bounds;
+  }();
+  return uintptr_t(address) - uintptr_t(stack.first) < stack.second;
 }
 
 }  // namespace
+
+// TensorFlow 2.15 hands over the address of a std::function on its stack, which dies with the call.
+std::function<void()> callable_later(tf::Done* done) {
+  if (is_on_this_stack(done)) return *reinterpret_cast<std::function<void()>*>(done);
+  return [done] { api().RunAsyncOpKernelDoneCallback(done); };
+}
 
 OwnedTensor input_of(tf::Context* context, int index, const tf::OwnedStatus& status) {
   tf::Tensor* tensor = nullptr;
   api().GetInput(context, index, &tensor, status);
   status.check();
   return own(tensor);
+}
+
+Shape numbers_in(const OwnedTensor& tensor) {
+  const auto* first = reinterpret_cast<const int64_t*>(api().TensorData(tensor.get()));
+  return {first, first + api().TensorByteSize(tensor.get()) / sizeof(int64_t)};
 }
 
 Plan plan_of(tf::Context* context, const tf::OwnedStatus& status) {
@@ -41,7 +61,6 @@ OpCall::OpCall(tf::Context* context, bool is_full, bool on_device, const tf::Own
   if (is_full) {
     const OwnedTensor given = input_of(context, 1, status);
     if (api().NumDims(given.get())) splits = numbers_in(given);
-    gradient_of = numbers_in(input_of(context, 2, status)).at(0);
   }
   const int count = api().NumInputs(context);
   inputs.reserve(count);

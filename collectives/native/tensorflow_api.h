@@ -20,6 +20,11 @@ struct KernelBuilder;
 struct ShapeContext;
 struct Done;
 
+struct AllocatorAttributes {
+  size_t struct_size = sizeof(size_t) + sizeof(bool);
+  bool on_host = false;
+};
+
 inline void* find_symbol(const char* name) {
   static void* const library = dlopen("libtensorflow_framework.so.2", RTLD_LAZY | RTLD_NOLOAD);
   void* symbol = library ? dlsym(library, name) : nullptr;
@@ -54,11 +59,22 @@ struct Api {
                        void* (*)(Construction*), void (*)(void*, Context*), void (*)(void*));
   RANKWISE_TF_FUNCTION(KernelBuilder*, NewAsyncKernelBuilder, const char*, const char*,
                        void* (*)(Construction*), void (*)(void*, Context*, Done*), void (*)(void*));
+  RANKWISE_TF_FUNCTION(void, OpKernelConstruction_GetAttrBool, Construction*, const char*, bool*,
+                       Status*);
+  RANKWISE_TF_FUNCTION(void, OpKernelConstruction_GetAttrSize, Construction*, const char*, int32_t*,
+                       int32_t*, Status*);
+  RANKWISE_TF_FUNCTION(void, OpKernelConstruction_GetAttrString, Construction*, const char*, char*,
+                       size_t, Status*);
   RANKWISE_TF_FUNCTION(void, RunAsyncOpKernelDoneCallback, Done*);
   RANKWISE_TF_FUNCTION(void, KernelBuilder_HostMemory, KernelBuilder*, const char*);
   RANKWISE_TF_FUNCTION(void*, GetStream, Context*, Status*);
   RANKWISE_TF_FUNCTION(void, RegisterKernelBuilder, const char*, KernelBuilder*, Status*);
 
+  RANKWISE_TF_FUNCTION(int64_t, StepId, Context*);
+  RANKWISE_TF_FUNCTION(uint64_t, GetFrameId, Context*);
+  RANKWISE_TF_FUNCTION(int64_t, GetIterId, Context*);
+  RANKWISE_TF_FUNCTION(Tensor*, AllocateTemp, Context*, DType, const int64_t*, int,
+                       AllocatorAttributes*, Status*);
   RANKWISE_TF_FUNCTION(int, NumInputs, Context*);
   RANKWISE_TF_FUNCTION(void, GetInput, Context*, int, Tensor**, Status*);
   RANKWISE_TF_FUNCTION(Tensor*, AllocateOutput, Context*, int, DType, const int64_t*, int, size_t,

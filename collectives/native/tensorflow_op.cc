@@ -1,10 +1,7 @@
 // The TensorFlow ops. The plan is an input and not an attribute, because eager TensorFlow keeps a
 // kernel for every set of attributes that it has seen: a new name or scale each step would leak.
-#include <pthread.h>
-
-#include <functional>
-
 #include "channel.h"
+#include "named_op.h"
 #include "op_call.h"
 #include "waiter.h"
 
@@ -21,43 +18,19 @@ constexpr char kPlainOp[] = "RankwisePlainCollective";
 constexpr char kFullOp[] = "RankwiseCollective";
 // Passes the results of a full op on a device through, once they are complete.
 constexpr char kFinishOp[] = "RankwiseFinish";
-
-template <class Body>
-void report_failure(tf::Context* context, Body body) {
-  const tf::OwnedStatus status;
-  try {
-    body(status);
-  } catch (const std::exception& failure) {
-    api().SetStatus(status, code_of(failure), failure.what());
-    api().OpKernelContext_Failure(context, status);
-  }
-}
+// For Sessions; see `named_op.h`. The first two are full ops, with `site` for `gradient_of`.
+constexpr char kNamedOp[] = "RankwiseNamedCollective";
+constexpr char kJoinOp[] = "RankwiseJoin";
+constexpr char kSiteOp[] = "RankwiseSite";
 
 template <bool kIsFull, bool kOnDevice>
 void compute(void*, tf::Context* context) {
   report_failure(context, [&](const tf::OwnedStatus& status) {
     OpCall call(context, kIsFull, kOnDevice, status);
+    if (kIsFull) call.gradient_of = numbers_in(input_of(context, 2, status)).at(0);
     Channel::find(call.plan.channel)->run(call);
     if (kIsFull) call.return_numbers();
   });
-}
-
-bool is_on_this_stack(const void* address) {
-  thread_local const auto stack = [] {
-    pthread_attr_t attributes;
-    std::pair<void*, size_t> bounds;
-    pthread_getattr_np(pthread_self(), &attributes);
-    pthread_attr_getstack(&attributes, &bounds.first, &bounds.second);
-    pthread_attr_destroy(&attributes);
-    return bounds;
-  }();
-  return uintptr_t(address) - uintptr_t(stack.first) < stack.second;
-}
-
-// TensorFlow 2.15 hands over the address of a std::function on its stack, which dies with `finish`.
-std::function<void()> callable_later(tf::Done* done) {
-  if (is_on_this_stack(done)) return *reinterpret_cast<std::function<void()>*>(done);
-  return [done] { api().RunAsyncOpKernelDoneCallback(done); };
 }
 
 // Asynchronous, because a device's kernels share one host thread, which must go on launching.
@@ -74,14 +47,12 @@ void finish(void*, tf::Context* context, tf::Done* done) {
   });
 }
 
-void register_op(const char* name, const Names& more_inputs, const Names& more_outputs) {
+void register_op(const char* name, const Names& attributes, const Names& inputs,
+                 const Names& outputs) {
   tf::OpBuilder* op = api().NewOpDefinitionBuilder(name);
-  api().OpDefinitionBuilderAddAttr(op, "T: list(type) >= 0");
-  api().OpDefinitionBuilderAddInput(op, "plan: uint8");
-  for (const char* input : more_inputs) api().OpDefinitionBuilderAddInput(op, input);
-  api().OpDefinitionBuilderAddInput(op, "values: T");
-  api().OpDefinitionBuilderAddOutput(op, "results: T");
-  for (const char* output : more_outputs) api().OpDefinitionBuilderAddOutput(op, output);
+  for (const char* attribute : attributes) api().OpDefinitionBuilderAddAttr(op, attribute);
+  for (const char* input : inputs) api().OpDefinitionBuilderAddInput(op, input);
+  for (const char* output : outputs) api().OpDefinitionBuilderAddOutput(op, output);
   // TensorFlow would make the next collective wait for a stateful finish.
   api().OpDefinitionBuilderSetIsStateful(op, name != kFinishOp);
   // Python knows the operation, and sets the static shapes.
@@ -92,20 +63,24 @@ void register_op(const char* name, const Names& more_inputs, const Names& more_o
   status.check();
 }
 
+void add(const char* name, tf::KernelBuilder* kernel, const Names& on_host) {
+  for (const char* argument : on_host) api().KernelBuilder_HostMemory(kernel, argument);
+  const tf::OwnedStatus status;
+  api().RegisterKernelBuilder(name, kernel, status);
+  status.check();
+}
+
 template <bool kOnDevice>
 void register_kernels(const char* device_type) {
-  const auto add = [](const char* name, tf::KernelBuilder* kernel, const Names& on_host) {
-    for (const char* argument : on_host) api().KernelBuilder_HostMemory(kernel, argument);
-    const tf::OwnedStatus status;
-    api().RegisterKernelBuilder(name, kernel, status);
-    status.check();
-  };
   add(kPlainOp,
       api().NewKernelBuilder(kPlainOp, device_type, nullptr, compute<false, kOnDevice>, nullptr),
       {"plan"});
   add(kFullOp,
       api().NewKernelBuilder(kFullOp, device_type, nullptr, compute<true, kOnDevice>, nullptr),
       {"plan", "splits", "gradient_of", "received_splits", "number"});
+  const Names named_on_host = {"plan", "splits", "site", "received_splits", "number"};
+  add(kNamedOp, named::collective_kernel(kNamedOp, device_type, kOnDevice), named_on_host);
+  add(kJoinOp, named::join_kernel(kJoinOp, device_type, kOnDevice), named_on_host);
   if (kOnDevice)
     add(kFinishOp, api().NewAsyncKernelBuilder(kFinishOp, device_type, nullptr, finish, nullptr),
         {"plan"});
@@ -116,10 +91,18 @@ void register_kernels(const char* device_type) {
 // Call once, after importing TensorFlow.
 RANKWISE_EXPORT int rankwise_register_ops(char* error) {
   return catch_into(error, [] {
-    register_op(kPlainOp, {}, {});
-    register_op(kFullOp, {"splits: int64", "gradient_of: int64"},
-                {"received_splits: int64", "number: int64"});
-    register_op(kFinishOp, {}, {});
+    const char *types = "T: list(type) >= 0", *plan = "plan: uint8", *values = "values: T";
+    const Names full_outputs = {"results: T", "received_splits: int64", "number: int64"};
+    const Names named_inputs = {plan, "splits: int64", "site: int64", values};
+    register_op(kPlainOp, {types}, {plan, values}, {"results: T"});
+    register_op(kFullOp, {types}, {plan, "splits: int64", "gradient_of: int64", values},
+                full_outputs);
+    register_op(kFinishOp, {types}, {plan, values}, {"results: T"});
+    register_op(kNamedOp, {types, "match: string", "is_explicit: bool"}, named_inputs,
+                full_outputs);
+    register_op(kJoinOp, {types}, named_inputs, full_outputs);
+    register_op(kSiteOp, {}, {"outer: int64", "labels: int64"}, {"site: int64"});
+    add(kSiteOp, named::site_kernel(kSiteOp), {});
     register_kernels<false>("CPU");
   });
 }

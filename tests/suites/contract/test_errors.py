@@ -111,8 +111,3 @@ def test_bad_splits_on_one_rank(peers, rank, size):
 def test_an_object_that_one_rank_cannot_pickle(rank):
     with pytest.raises(TypeError, match="rank 0 cannot pickle a function"):
         collectives.allgather_object(1 if rank else lambda: 1)
-
-
-def test_a_session_graph_is_refused(peers):
-    with tf.Graph().as_default(), pytest.raises(RuntimeError, match="TensorFlow 1 graph"):
-        allreduce(1.0)

@@ -1,0 +1,81 @@
+"""Adds the core's ops to the graph that is being built."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.framework import op_def_library, ops
+
+from . import core
+from .plans import Plan
+from .transport import call_native
+
+HOST = "/device:CPU:0"
+
+gradient_of: ContextVar[tf.Tensor | None] = ContextVar("gradient_of", default=None)
+"""The number of the call whose gradient is being computed."""
+
+call_native(core.library().rankwise_register_ops)
+
+
+def device_of(plan: Plan) -> str:
+    """Where the op must run. TensorFlow copies in whatever lives elsewhere."""
+    device = plan.link.team.own.device
+    return _prepared(device.tf_name) if plan.is_on_device and device else HOST
+
+
+@cache
+def _prepared(device_name: str) -> str:
+    device_type = tf.DeviceSpec.from_string(device_name).device_type
+    call_native(core.library().rankwise_register_device, device_type.encode())
+    return device_name
+
+
+@contextmanager
+def placed(device: str) -> Iterator[None]:
+    """Also where a TensorFlow 1 optimizer colocates gradients, which overrules `tf.device`."""
+    with ops.colocate_with(None, ignore_existing=True), tf.device(device):
+        yield
+
+
+def on_host(value: object) -> tf.Tensor:
+    """A constant that the kernel reads itself. On a device it would be copied back every step."""
+    with tf.device(HOST):
+        return tf.constant(value)
+
+
+def add_collective(
+    op_type: str,
+    plan: Plan,
+    values: Sequence[tf.Tensor],
+    splits: tf.Tensor | None = None,
+    **arguments: object,
+) -> tf.Operation:
+    """Its outputs are the results, the received splits and the call's number.
+
+    An input that is None becomes the scalar 0, by which the kernel knows that it is absent.
+    """
+    keeps_rows = plan.operation in ("allreduce", "broadcast")
+    shapes = [x.shape if keeps_rows else tf.TensorShape([None]) + x.shape[1:] for x in values]
+    arguments = {
+        key: on_host(np.int64(0)) if value is None else value
+        for key, value in {"splits": splits, **arguments}.items()
+    }
+    return add(op_type, plan, values, [*shapes, [None], []], **arguments)
+
+
+def add(
+    op_type: str, plan: Plan, values: Sequence[tf.Tensor], shapes: list[Any], **arguments: object
+) -> tf.Operation:
+    arguments.setdefault("name", plan.operation)
+    _, _, op, _ = op_def_library._apply_op_helper(
+        op_type, plan=on_host(plan.encoded), values=list(values), **arguments
+    )
+    for output, shape in zip(op.outputs, shapes, strict=True):
+        output.set_shape(shape)
+    tf.__internal__.record_gradient(op_type, op.inputs, ("T", op.get_attr("T")), list(op.outputs))
+    return op

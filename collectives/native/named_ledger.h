@@ -1,0 +1,72 @@
+// Which ranks have started which names. Every rank keeps a copy and feeds it the same notices in
+// the same order, so all reach the same decisions and none has to coordinate.
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+namespace rankwise::named {
+
+using Key = uint64_t;  // the hash of a name
+
+// What a rank tells the others in a round.
+struct Notice {
+  enum Kind : int32_t {
+    kStarted,
+    kWithdrawn,
+    kDuplicated,  // started again by the same run
+    kMisplaced,   // on a device that its transport cannot reach
+    kOverdue,     // for RANKWISE_STALL_WARNING
+    kExpired,     // for RANKWISE_TIMEOUT
+    kReported,    // whatever is stalled now has had its warning
+    kJoined,
+  };
+
+  Kind kind;
+  int32_t rank;
+  Key key = 0;
+  uint64_t signature = 0;
+};
+
+class Ledger {
+ public:
+  struct Entry {
+    Key key;
+    std::vector<std::optional<uint64_t>> signatures;  // by rank, of those that have started it
+    int holders = 0;
+    std::vector<Notice> objections = {};
+    bool is_reported = false;
+
+    int first_holder() const;
+    bool signatures_agree() const;
+  };
+
+  explicit Ledger(int ranks) : has_joined_(ranks) {}
+
+  void apply(const Notice& notice);
+  void erase(Key key);
+  void mark_all_reported();
+
+  // The names that every rank has started or, by joining, given up. The oldest comes first.
+  std::vector<const Entry*> ready() const;
+  const Entry* find(Key key) const;
+  size_t size() const { return entries_.size(); }
+  const Entry* oldest() const { return entries_.empty() ? nullptr : &entries_.front(); }
+  bool is_missing(const Entry& entry, int rank) const {
+    return !entry.signatures[rank] && !has_joined_[rank];
+  }
+
+  const std::vector<int>& joined() const { return joined_; }  // in the order in which they did
+  void end_join();
+
+ private:
+  std::list<Entry> entries_;
+  std::unordered_map<Key, std::list<Entry>::iterator> index_;
+  std::vector<bool> has_joined_;
+  std::vector<int> joined_;
+};
+
+}  // namespace rankwise::named
