@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from devices.launchers import Launch, own_launch
+from devices.workers import is_worker
 
 from .evidence import evidence_for
 from .isolation import Failure, ask, asked
@@ -27,7 +28,8 @@ def examine(
     Print inside the block: the ranks leave it together, and the first to fail ends the job.
     """
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    launch = own_launch()
+    # A rank's child has the launcher's variables, and must not answer to them.
+    launch = None if is_worker() else own_launch()
     report = _survey(ranks, seconds)
     report.launcher = launch.launcher.name if launch else None
     report.versions = installed_versions()
@@ -38,7 +40,12 @@ def examine(
 
     rank = None
     with ExitStack() as trial:
-        if launch or tensorflow_works:  # peers wait for this rank, whatever is wrong with it
+        if is_worker():
+            report.problems.append(
+                "A rank of a running job started this process, so it cannot start or join one. "
+                "Run `rankwise doctor` in place of the script, or from a shell."
+            )
+        elif launch or tensorflow_works:  # peers wait for this rank, whatever is wrong with it
             try:
                 job = partial(try_job, report, tensorflow_works)
                 report, rank = trial.enter_context(asked(job, seconds))

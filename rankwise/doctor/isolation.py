@@ -16,7 +16,6 @@ T = TypeVar("T")
 
 _CHILD = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve()"
 _LAST_LINES = 8
-_EXIT_SECONDS = 20
 
 
 class Failure(Exception):
@@ -53,7 +52,7 @@ def asked(check: Callable[[], T], seconds: float) -> Iterator[T]:
         finally:
             own_end.close()
             with suppress(subprocess.TimeoutExpired):
-                child.wait(_EXIT_SECONDS)
+                child.wait(seconds)
             child.kill()
             child.wait()
 

@@ -4,7 +4,10 @@ import logging
 import os
 import socket
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 
 import collectives
 import devices
@@ -14,7 +17,7 @@ from devices import ConfigurationError, Team, mpi, registry
 from devices.errors import describe_exception
 from devices.lifecycle import active_session
 from devices.log import logger
-from devices.settings import VARIABLES, Settings, variable_of
+from devices.settings import VARIABLES, Settings, settings_for_meeting, variable_of
 from devices.transports import HOST_TRANSPORT
 
 from .merging import merge
@@ -38,20 +41,19 @@ def try_job(own: Report, tensorflow_works: bool) -> tuple[Report, int | None]:
     """Adds to this process's report and merges all ranks'. Also gives its rank, if they met."""
     if not tensorflow_works:  # then `initialize` fails on all ranks, and crashes on none
         sys.modules["tensorflow"] = None  # type: ignore[assignment]
-    for name in VARIABLES["timeline"]:  # the file may hold a real job's
-        os.environ.pop(name, None)
     os.environ[variable_of("log_level")] = "warning"
     logged: list[str] = []
     logger.addHandler(_WarningCollector(logged))
     failure = ""
     try:
-        devices.initialize()
+        with _leaving_no_timeline():
+            devices.initialize()
         _inspect(own)
     except Exception as error:
         failure = describe_exception(error)
 
     try:
-        team = Team.gather(mpi.find_communicator(None), Settings())
+        team = Team.gather(mpi.find_communicator(None, Settings()), Settings())
     except ConfigurationError as error:
         return replace(own, problems=[*own.problems, str(error)]), None
     if not own.ranks:
@@ -71,6 +73,22 @@ def try_job(own: Report, tensorflow_works: bool) -> tuple[Report, int | None]:
     report.warnings += news([text for log in logs for text in log])
     report.problems += news(list(failures)) if all(works) else []
     return report, team.rank
+
+
+@contextmanager
+def _leaving_no_timeline() -> Iterator[None]:
+    """A file that exists may be a real job's. A new one shows that it can be written."""
+    path = settings_for_meeting(os.environ).timeline
+    if path and not os.path.lexists(path):
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                Path(path).unlink()
+    else:
+        for name in VARIABLES["timeline"]:
+            os.environ.pop(name, None)
+        yield
 
 
 def _inspect(report: Report) -> None:

@@ -5,6 +5,8 @@ import pytest
 from simulator import rig
 from support.jobs import RANKWISE, run
 
+from devices import workers
+
 CRASH = "import os, signal\nprint('loading a plugin', flush=True)\nsignal.raise_signal(11)\n"
 
 
@@ -80,8 +82,10 @@ def test_it_survives_everything_being_broken_at_once(tmp_path, crashing_tensorfl
 
 
 @pytest.mark.once
-def test_one_rank_needs_no_mpi():
-    report = json.loads(doctor("--json", env={"MPI4PY_LIBMPI": "/nowhere"}).succeeded())
+def test_one_rank_needs_no_mpi_and_leaves_no_timeline(tmp_path):
+    env = {"MPI4PY_LIBMPI": "/nowhere", "RANKWISE_TIMELINE": "timeline.json"}
+    report = json.loads(doctor("--json", env=env, cwd=tmp_path).succeeded())
+    assert list(tmp_path.iterdir()) == []
     assert report["versions"]["MPI"] == "none"
     assert "`rankwise run` would fail" in report["warnings"][0]
 
@@ -104,3 +108,12 @@ def test_a_launcher_that_mpi_does_not_know(rank, crashing_tensorflow):
     output = doctor(env=env).failed()
     assert "torchrun" in output.rpartition("Problems" if rank == 0 else "On rank 1: ")[2]
     assert ("Versions" in output) == (rank == 0)
+
+
+@pytest.mark.once
+def test_a_child_of_a_rank_does_not_take_its_place(crashing_tensorflow):
+    parent = json.dumps({"pid": 1, "rank": 1, "size": 2})
+    env = crashing_tensorflow | {"PMI_RANK": "1", "PMI_SIZE": "2", workers._MARKER: parent}
+    output = doctor(env=env).failed()
+    assert "Versions" in output
+    assert "A rank of a running job started this process" in output
