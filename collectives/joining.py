@@ -5,7 +5,7 @@ import time
 import numpy as np
 import tensorflow as tf
 
-from . import order
+from . import by_name, order
 from .groups import Group, Link
 from .launch import launch, ready_link
 from .objects import exchange
@@ -25,6 +25,8 @@ def join(*, group: Group | None = None) -> tf.Tensor:
     link = ready_link(group)
     if tf.executing_eagerly():
         return _join(link)
+    if by_name.is_building():
+        return by_name.join(link)
     with order.next_turn() as turn:
         last = tf.py_function(lambda: _join(link), [], tf.int32)
         turn.append(last.op)

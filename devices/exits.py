@@ -16,6 +16,7 @@ from . import post
 from .log import logger
 
 INTERRUPTED = 128 + signal.SIGINT
+GRACE_SECONDS = 5  # in which a failing script may still clean up
 
 last_words: list[Callable[[], None]] = []
 """Run before the job is aborted. They must not wait for other ranks."""
@@ -105,6 +106,7 @@ class _Exit(SystemExit):
         if name == "code" and sys._getframe().f_back is None and value not in (None, 0):
             if not is_failing() and _running_mpi():
                 _say(f"called sys.exit({value!r})")
+                abort_after(GRACE_SECONDS)  # Python first waits for the script's threads and hooks
             abort_at_exit(value % 256 if isinstance(value, int) else 1)
         return value
 

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm, Request
 
 IDLE_SECONDS, BUSY_SECONDS = 0.05, 0.005
+PING_SECONDS = 1
 
 _open: list["Post"] = []
 
@@ -26,18 +27,23 @@ class Post:
         """Takes over `comm`, which must carry nothing else."""
         self.rank = comm.rank
         self.handlers: dict[type, Callable[[int, Any], None]] = {}
-        self._comm = comm
+        self.on_silence: Callable[[list[int], float], None] = lambda ranks, seconds: None
+        """Told, while this process waits to exit, who has read nothing for how long."""
+        self._comm, self._next_rank = comm, (comm.rank + 1) % comm.size
+        self._lock = threading.Lock()
         self._outbox: deque[tuple[int, object]] = deque()
-        self._sends: list[Request] = []
+        self._sends: list[tuple[int, Request]] = []
         self._receives: deque[tuple[int, Request]] = deque()
-        self._is_closing = False
+        self._is_closing = self._is_sealed = False
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._serve, name="rankwise-post", daemon=True)
         _open.append(self)
         self._thread.start()
 
     def send(self, rank: int, message: object) -> None:
-        self._outbox.append((rank, message))
+        with self._lock:
+            if not self._is_sealed:
+                self._outbox.append((rank, message))
         self._wake.set()
 
     @property
@@ -49,11 +55,23 @@ class Post:
         self._is_closing = True
         self._wake.set()
 
+    def wait_until_closed(self) -> None:
+        """Each rank pings the next, so one that freezes is noticed by the rank before it."""
+        heard_at = time.monotonic()
+        while self._thread.is_alive():
+            self._thread.join(PING_SECONDS)
+            if unread := sorted({rank for rank, _ in (*self._outbox.copy(), *self._sends)}):
+                self.on_silence(unread, time.monotonic() - heard_at)
+            else:
+                heard_at = time.monotonic()
+                self.send(self._next_rank, None)
+
     def _serve(self) -> None:
         self._deliver_until(lambda: self._is_closing and not self.backlog)
         self._deliver_until(self._comm.Ibarrier().Test)
-        # Nobody asks any more, but answers may be under way, and MPI objects to unread ones.
-        self.handlers = {}
+        # Nobody waits for an answer any more, but some may be under way, and MPI objects to unread ones.
+        with self._lock:
+            self._is_sealed = True
         self._deliver_until(lambda: not self.backlog)
         self._deliver_until(self._comm.Ibarrier().Test)
         self._deliver_until(lambda: not self._receives)
@@ -68,9 +86,9 @@ class Post:
             self._wake.clear()
             while self._outbox:
                 rank, message = self._outbox[0]
-                self._sends.append(self._comm.issend(message, rank))
+                self._sends.append((rank, self._comm.issend(message, rank)))
                 self._outbox.popleft()
-            self._sends = [request for request in self._sends if not request.Test()]
+            self._sends = [send for send in self._sends if not send[1].Test()]
             # A probe that finds nothing may itself have fetched a message from the network.
             while found := self._comm.improbe(status=status) or self._comm.improbe(status=status):
                 self._receives.append((status.source, found.irecv()))
@@ -89,6 +107,8 @@ class Post:
 
 def wait_for_all_to_close() -> None:
     """Call this before MPI is finalised."""
-    for post in list(_open):
+    posts = list(_open)
+    for post in posts:
         post.close()
-        post._thread.join()
+    for post in posts:
+        post.wait_until_closed()

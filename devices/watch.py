@@ -13,6 +13,7 @@ from itertools import count
 from typing import Literal, NamedTuple, Protocol
 
 from . import exits, interrupts
+from .errors import name_ranks_and_hosts
 from .log import logger
 from .post import Post
 from .settings import Settings
@@ -25,7 +26,6 @@ ANSWER_SECONDS = 1.5
 # Higher ranks ask later, and not at all once they have been asked. So few ask, even of thousands.
 STAGGER_SECONDS = 0.25
 STUCK_SECONDS = 2  # a call that has not returned this long after failing never will
-GRACE_SECONDS = 5  # for a script that catches a timeout
 
 Purpose = Literal["check", "warning", "timeout"]
 
@@ -104,7 +104,7 @@ class Watch:
         self._closed: dict[Hashable, Activity] = {}
         self._serials = count(1)
         self._serial, self._answers = 0, dict[int, Answer | None]()
-        self._interrupted_before = False
+        self._interrupted_before = self._warned_at_exit = False
         self._stop = threading.Event()
         interrupts.listen()
         threading.Thread(target=self._run, name="rankwise-watch", daemon=True).start()
@@ -113,6 +113,7 @@ class Watch:
         """From now on reports can say who is missing."""
         self._rank, self._hosts = post.rank, list(hosts)
         post.handlers |= {_Question: self._answer, _Reply: self._note, _Verdict: self._obey}
+        post.on_silence = self._on_silence_at_exit
         self.post = post
 
     def add(
@@ -264,7 +265,18 @@ class Watch:
         exits.abort_at_exit(exits.INTERRUPTED if cause is Cause.INTERRUPT else 1)
         if cause is Cause.TIMEOUT:
             group.is_reported = True
-            exits.abort_after(GRACE_SECONDS)
+            exits.abort_after(exits.GRACE_SECONDS)
+
+    def _on_silence_at_exit(self, ranks: Sequence[int], seconds: float) -> None:
+        """Ranks may work on for as long as they like after this one has finished, but not freeze."""
+        who = name_ranks_and_hosts(ranks, [self._hosts[rank] for rank in ranks])
+        report = f"Rank {self._rank} has finished, and has had no answer for %g s from {who}."
+        if 0 < self._settings.timeout <= seconds:
+            logger.error(f"{report} The job ends now.", self._settings.timeout)
+            exits.abort()
+        if 0 < self._settings.stall_warning <= seconds and not self._warned_at_exit:
+            self._warned_at_exit = True
+            logger.warning(report, self._settings.stall_warning)
 
     def _end_if_stuck(self, group: _Group, failure: str) -> None:
         group.failed_at = group.failed_at or time.monotonic()

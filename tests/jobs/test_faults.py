@@ -193,6 +193,8 @@ def test_a_rank_that_hangs_inside_initialize(job):
 )
 def test_a_failing_rank_ends_those_that_wait_and_those_that_work(job, fault, code, message, where):
     script = f"""
+        import threading
+        threading.Thread(target=time.sleep, args=[600]).start()
         if rank == 1:
             announce()
             {fault}
@@ -216,6 +218,20 @@ def test_a_rank_that_exits_cleanly_is_named(job, where):
     output = job(3, script, where).failed()
     assert re.search(rf"allreduce 'loss' cannot finish: rank 0 {HOST} left", output), output
     assert job.seconds_since_fault < 10
+
+
+def test_a_rank_that_freezes_after_the_last_call(job):
+    script = """
+        import os, signal, time, devices
+        rank = devices.initialize(pin=False).rank
+        time.sleep(8 * rank)  # longer than the timeout, which is fine while it answers
+        print("worked on", rank, flush=True)
+        if rank:
+            os.kill(os.getpid(), signal.SIGSTOP)
+    """
+    output = job(2, script, start="", RANKWISE_TIMEOUT="6").failed()
+    assert "worked on 1" in output
+    assert "Rank 0 has finished, and has had no answer for 6 s from rank 1" in output
 
 
 @everywhere
