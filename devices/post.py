@@ -69,7 +69,7 @@ class Post:
     def _serve(self) -> None:
         self._deliver_until(lambda: self._is_closing and not self.backlog)
         self._deliver_until(self._comm.Ibarrier().Test)
-        # Nobody waits for an answer any more, but some may be under way, and MPI objects to unread ones.
+        # Nobody needs an answer now, but some may be under way, and MPI objects to unread ones.
         with self._lock:
             self._is_sealed = True
         self._deliver_until(lambda: not self.backlog)

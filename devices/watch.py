@@ -26,6 +26,7 @@ ANSWER_SECONDS = 1.5
 # Higher ranks ask later, and not at all once they have been asked. So few ask, even of thousands.
 STAGGER_SECONDS = 0.25
 STUCK_SECONDS = 2  # a call that has not returned this long after failing never will
+GRACE_SECONDS = exits.GRACE_SECONDS
 
 Purpose = Literal["check", "warning", "timeout"]
 
@@ -265,10 +266,10 @@ class Watch:
         exits.abort_at_exit(exits.INTERRUPTED if cause is Cause.INTERRUPT else 1)
         if cause is Cause.TIMEOUT:
             group.is_reported = True
-            exits.abort_after(exits.GRACE_SECONDS)
+            exits.abort_after(GRACE_SECONDS)
 
     def _on_silence_at_exit(self, ranks: Sequence[int], seconds: float) -> None:
-        """Ranks may work on for as long as they like after this one has finished, but not freeze."""
+        """After this rank has finished, others may work on without a limit, but not freeze."""
         who = name_ranks_and_hosts(ranks, [self._hosts[rank] for rank in ranks])
         report = f"Rank {self._rank} has finished, and has had no answer for %g s from {who}."
         if 0 < self._settings.timeout <= seconds:
