@@ -19,8 +19,10 @@ def check_before_start(launch: Launch, library: Library, environ: Mapping[str, s
             outer.size and outer.size < launch.fewest_processes for outer in all_launches(environ)
         )
     elif library.vendor == OPEN_MPI:
-        only_pmix = library.version >= (5,) or launch.launcher.name == HYDRA.name
-        is_hopeless = only_pmix and not has_pmix
+        is_srun, is_hydra = launch.launcher is SRUN, launch.launcher.name == HYDRA.name
+        is_hopeless = not has_pmix and (
+            is_hydra or library.version >= (5,) or (is_srun and library.lacks_slurm_pmi())
+        )
     else:
         is_hopeless = library.wheel == "mpich" and has_pmix and not has_pmi
     if is_hopeless:

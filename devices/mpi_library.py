@@ -18,6 +18,15 @@ class Library:
     wheel: str | None = None
     """The Python package that brought it, if it is a generic build and not the site's own."""
 
+    def lacks_slurm_pmi(self) -> bool:
+        """Whether an Open MPI 4 was built for PMIx alone. False if its plugins cannot be found."""
+        plugins = {
+            plugin.stem.removeprefix("mca_pmix_")
+            for path in self.paths
+            for plugin in path.parent.glob("openmpi/**/mca_pmix_*.so")
+        }
+        return bool(plugins) and plugins.isdisjoint({"s1", "s2", "cray"})
+
     def __str__(self) -> str:
         return f"{self.vendor} {'.'.join(map(str, self.version))}"
 

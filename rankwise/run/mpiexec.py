@@ -1,8 +1,8 @@
 """The mpiexec that belongs to the MPI library which mpi4py loads, and how to instruct it."""
 
 import shutil
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +11,13 @@ from devices.mpi_library import OPEN_MPI, load_library
 
 from .hosts import Host, join_hosts
 from .network import match_interfaces, own_interfaces
+
+# These libraries bind ranks by themselves, often to a single core.
+_BINDING_SWITCHES = {
+    "Intel MPI": ("I_MPI_PIN",),
+    "MVAPICH": ("MV2_ENABLE_AFFINITY", "MVP_ENABLE_AFFINITY"),
+}
+_OFF = ("0", "off", "no", "disable")
 
 
 class Mpiexec(NamedTuple):
@@ -30,18 +37,10 @@ class Request:
     ssh_arguments: Sequence[str]
     interfaces: Sequence[str]
     user_arguments: Sequence[str]
+    user_binds: bool
 
     def user_gave(self, *options: str) -> bool:
-        given = (
-            word.lstrip("-").partition("=")[0] for word in self.user_arguments if word[:1] == "-"
-        )
-        return not set(options).isdisjoint(given)
-
-    @property
-    def user_binds(self) -> bool:
-        return self.user_gave("bind-to", "binding", "cpu-set", "cpu-list", "rankfile", "rf") or any(
-            ":pe=" in word.lower() for word in self.user_arguments
-        )
+        return _has_option(self.user_arguments, *options)
 
 
 def find_mpiexec() -> Mpiexec:
@@ -67,9 +66,29 @@ def find_mpiexec() -> Mpiexec:
     )
 
 
+def asks_for_binding(
+    mpiexec: Mpiexec, arguments: Sequence[str], environ: Mapping[str, str]
+) -> bool:
+    """Whether the user has told MPI to bind the ranks."""
+    switches = _BINDING_SWITCHES.get(mpiexec.vendor, ())
+    return (
+        _has_option(arguments, "bind-to", "binding", "cpu-set", "cpu-list", "rankfile", "rf")
+        or any(":pe=" in word.lower() for word in arguments)
+        or any(environ.get(name, "0").lower() not in _OFF for name in switches)
+    )
+
+
+def _has_option(arguments: Sequence[str], *options: str) -> bool:
+    given = (word.lstrip("-").partition("=")[0] for word in arguments if word.startswith("-"))
+    return not set(options).isdisjoint(given)
+
+
 def instruct(mpiexec: Mpiexec, request: Request) -> tuple[list[str], dict[str, str]]:
     """The arguments up to the program, and the variables that mpiexec itself needs."""
+    switches = () if request.user_binds else _BINDING_SWITCHES.get(mpiexec.vendor, ())
+    request = replace(request, forwarded=sorted({*request.forwarded, *switches}))
     options, variables = (_open_mpi if mpiexec.vendor == OPEN_MPI else _hydra)(request)
+    variables |= dict.fromkeys(switches, "0")
     count = ["-n", str(request.ranks)]
     return [str(mpiexec.path), *options, *request.user_arguments, *count], variables
 

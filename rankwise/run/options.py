@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from devices import ConfigurationError
+
 
 @dataclass(frozen=True)
 class RunOptions:
@@ -31,3 +33,14 @@ class RunOptions:
     start_timeout: float | None = None
     grace_period: float = 10.0
     dry_run: bool = False
+
+    def check(self) -> None:
+        if not self.command:
+            raise ConfigurationError("No command was given. Add one, such as `python train.py`.")
+        for option, value, least in (
+            ("-n", self.ranks, 1),
+            ("--start-timeout", self.start_timeout, 0),
+            ("--grace-period", self.grace_period, 0),
+        ):
+            if value is not None and not value >= least:
+                raise ConfigurationError(f"{option} {value} is not valid. Use {least} or more.")

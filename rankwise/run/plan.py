@@ -16,17 +16,12 @@ from devices.transports import check_transport_name
 from . import environment, network
 from .allocations import allocated_hosts
 from .hosts import Host, HostList, is_this_machine, parse_hosts, place_ranks, read_hostfile
-from .mpiexec import Mpiexec, Request, find_mpiexec, instruct
+from .mpiexec import Mpiexec, Request, asks_for_binding, find_mpiexec, instruct
 from .options import RunOptions
 from .orders import Orders
 
 # The ranks write to pipes, where Python would hold back progress until a buffer fills.
 _UNBUFFERED = {"PYTHONUNBUFFERED": "1"}
-# Intel MPI and MVAPICH bind ranks by themselves, often to a single core.
-_UNBOUND = {
-    "Intel MPI": {"I_MPI_PIN": "0"},
-    "MVAPICH": {"MV2_ENABLE_AFFINITY": "0", "MVP_ENABLE_AFFINITY": "0"},
-}
 # mpiexec starts one daemon per node with srun, which must have all the node's allotted cores.
 _WHOLE_ALLOCATION = {"SLURM_CPU_BIND": "none", "SLURM_OVERLAP": "1"}
 _IDENTITY_VARIABLE = "SSH_IDENTITY_FOR_RANKWISE"
@@ -46,8 +41,7 @@ def plan_launch(
     options: RunOptions, environ: Mapping[str, str], mpiexec: Mpiexec | None = None
 ) -> Plan:
     """Starts nothing. Bad options and settings fail here, once, and not per rank."""
-    if not options.command:
-        raise ConfigurationError("No command was given. Add one, such as `python train.py`.")
+    options.check()
     _check_not_launched(environ)
     exports = environment.read_exports(options.exports, environ) | _settings_of(options)
     variables = _UNBUFFERED | environment.inherited(environ) | exports
@@ -66,7 +60,9 @@ def plan_launch(
             network.require_interfaces(interfaces)
 
     mpiexec = mpiexec or find_mpiexec()
-    variables = {**_UNBOUND.get(mpiexec.vendor, {}), **vendor_variables, **variables}
+    user_arguments = _split(options.mpi_args)
+    user_binds = asks_for_binding(mpiexec, user_arguments, variables)
+    variables = {**vendor_variables, **variables}
     masks = {}
     if not is_local:
         own = (name for name in environment.DEVICE_MASKS if name not in exports)
@@ -81,12 +77,13 @@ def plan_launch(
         forwarded=sorted({*environment.forwarded_names(variables), *vendor_variables, *exports}),
         ssh_arguments=ssh_arguments,
         interfaces=interfaces,
-        user_arguments=_split(options.mpi_args),
+        user_arguments=user_arguments,
+        user_binds=user_binds,
     )
     orders = Orders(
         job=secrets.token_hex(3),
         command=options.command,
-        bind=options.bind and not request.user_binds,
+        bind=options.bind and not user_binds,
         interfaces=interfaces,
         kept_variables=kept_variables,
         masks_by_host={socket.gethostname(): masks} if masks else {},

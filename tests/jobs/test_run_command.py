@@ -1,22 +1,87 @@
-import json
+import os
+import re
+import signal
 import sys
 
 import pytest
-from support.jobs import RANKWISE, run, run_python, run_script
+from support.jobs import RANKWISE, run, run_script
+from support.ranks import AWKWARD_WORDS, MPICH, column
+from support.signals import interrupt
+
+from rankwise.run.binding import allowed_cores
 
 pytestmark = pytest.mark.once
 
 
-def test_arguments_arrive_untouched():
-    arguments = ["a b", "$HOME", "'\"", "-n", "7", ":", "", "--help"]
-    script = "import json, os, sys; os.write(1, (json.dumps(sys.argv[1:]) + '\\n').encode())"
-    for passed in (arguments, [each for each in arguments if each != ":"]):
-        lines = run_python(2, "-c", script, *passed).succeeded().splitlines()
-        assert list(map(json.loads, lines)) == [passed] * 2
+def test_arguments_arrive_untouched(tmp_path):
+    arguments = [*AWKWARD_WORDS, "--help", os.fsdecode(b"\xff"), *["x" * 100] * 2000]
+    (tmp_path / "expected").write_text(ascii(arguments))
+    (tmp_path / "selectors.py").write_text(
+        "raise SystemExit('This shadows a module of the keeper.')"
+    )
+    source = "import sys; assert ascii(sys.argv[1:]) == open('expected').read()"
+    run(MPICH.run("-n", 2, sys.executable, "-c", source, *arguments), cwd=tmp_path).succeeded()
 
 
 def test_the_exit_code_is_the_ranks():
     assert run_script(2, "raise SystemExit(5)").code == 5
+
+
+def test_the_first_rank_reads_standard_input():
+    program = MPICH.run("-n", 2, *MPICH.program("launched_as or report(line=input())"))
+    output = run(["sh", "-c", 'echo hello | "$@"', "sh", *program]).succeeded()
+    assert column(output, "line") == ["hello"]
+
+
+def test_each_rank_has_cores_of_its_own():
+    cores, everything = allowed_cores(), os.sched_getaffinity(0)
+    if len(cores) < 2:
+        pytest.skip("Binding needs two cores.")
+    program = MPICH.program("report(cpus=[*os.sched_getaffinity(0)])")
+    first, second = map(set, column(run(MPICH.run("-n", 2, *program)).succeeded(), "cpus"))
+    assert first.isdisjoint(second)
+    assert len(allowed_cores(first)) == len(allowed_cores(second)) == len(cores) // 2
+    output = run(MPICH.run("-n", 2, "--no-bind", *program)).succeeded()
+    assert list(map(set, column(output, "cpus"))) == [everything] * 2
+
+
+def test_tagged_output_and_files(tmp_path):
+    source = r"""
+        import subprocess
+        subprocess.Popen(["sh", "-c", "while [ ! -e done ]; do sleep 0.1; done"])  # holds the pipes
+        print("".join(f"line {i} of {launched_as}\n" for i in range(500)), end="")
+        print("\r 50%\r100%")
+        print("complaint", launched_as, end="", file=sys.stderr)
+    """
+    options = ["--tag-output", "--timestamp-output", "--output-directory", "my logs"]
+    try:
+        output = run(MPICH.run("-n", 2, *options, *MPICH.program(source)), cwd=tmp_path).succeeded()
+    finally:
+        (tmp_path / "done").touch()
+    for rank in range(2):
+        tag = rf"\d{{4}}-\d\d-\d\d \d\d:\d\d:\d\d \[{rank}\] "
+        assert re.findall(rf"{tag}line (\d+) of {rank}\n", output) == [*map(str, range(500))]
+        assert re.search(rf"{tag}100%", output)
+        assert re.search(rf"{tag}complaint", output)
+        folder = tmp_path / f"my logs/rank.{rank}"
+        assert (folder / "stdout").read_bytes().endswith(b"line 499 of %d\n100%%\n" % rank)
+        assert (folder / "stderr").read_text() == f"complaint {rank}"
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_each_rank_gets_a_signal_once_and_has_time_to_save(number, tmp_path):
+    source = f"""
+        received = []
+        signal.signal({int(number)}, lambda *_: received.append(1))
+        report()
+        while not received:
+            time.sleep(0.01)
+        time.sleep(0.5)
+        open(f"saved{{launched_as}}", "w").write(str(len(received)))
+    """
+    command = MPICH.run("-n", 2, "--grace-period", 50, "--tag-output", *MPICH.program(source))
+    assert interrupt(command, 2, number, tmp_path).code == 128 + number
+    assert [(tmp_path / f"saved{rank}").read_text() for rank in range(2)] == ["1", "1"]
 
 
 @pytest.mark.parametrize(
@@ -27,6 +92,7 @@ def test_the_exit_code_is_the_ranks():
         (["-n", "2", "train.py"], {}, "put `python` in front"),
         (["-n", "2", sys.executable], {"RANKWISE_BACKEND": "cdua"}, "cdua is not valid"),
         (["-n", "2", sys.executable], {"MPI4PY_LIBMPI": "/nowhere"}, "pip install mpich"),
+        (["--output-directory", "/dev/null/logs", "true"], {}, "Not a directory"),
     ],
 )
 def test_bad_input(arguments, env, message):

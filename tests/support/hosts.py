@@ -20,7 +20,7 @@ from typing import NamedTuple
 INTERFACE = "link0"
 NETWORK = "10.77.0.0/24"
 
-_ADMIN_PATH = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/sbin", "/sbin"])
+ADMIN_PATH = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/sbin", "/sbin"])
 _SPACES = ("--net", "--uts", "--ipc", "--mount")
 # A host lives until its standard input closes, so that even a killed test leaves none behind.
 _BOOT = """
@@ -99,7 +99,7 @@ def obstacle():
     if os.geteuid() != 0:
         return "Network namespaces need root."
     for program in ("ip", "tc", "mount", "nsenter", "unshare"):
-        if not shutil.which(program, path=_ADMIN_PATH):
+        if not shutil.which(program, path=ADMIN_PATH):
             return f"`{program}` is not installed. `make cluster-tools` installs it."
     try:
         with two_hosts(rate="1gbit"):
@@ -114,7 +114,7 @@ def two_hosts(rate=None):
     with ExitStack() as cleanups:
         folder = Path(cleanups.enter_context(tempfile.TemporaryDirectory()))
         label = uuid.uuid4().hex[:8]
-        addresses = {f"host{i}-{label}": f"10.77.0.{i + 1}" for i in range(2)}
+        addresses = {f"host-{label}-{i}": f"10.77.0.{i + 1}" for i in range(2)}
         hosts_file = folder / "hosts"
         hosts_file.write_text(
             "127.0.0.1 localhost\n" + "".join(f"{ip} {name}\n" for name, ip in addresses.items())
@@ -147,7 +147,7 @@ def wait_until(condition, what, deadline=60):
 def _boot(name, address, hosts_file):
     with subprocess.Popen(
         ["unshare", *_SPACES, "/bin/sh", "-ec", _BOOT, "sh", name, hosts_file],
-        env={"PATH": _ADMIN_PATH},
+        env={"PATH": ADMIN_PATH},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -182,6 +182,6 @@ def _write_remote_shell(path, hosts):
 
 
 def _check(command):
-    result = subprocess.run(command, env={"PATH": _ADMIN_PATH}, capture_output=True, text=True)
+    result = subprocess.run(command, env={"PATH": ADMIN_PATH}, capture_output=True, text=True)
     if result.returncode:
         raise RuntimeError(f"{shlex.join(command[4:])}: {result.stderr.strip()}")

@@ -1,0 +1,51 @@
+import pytest
+from support import hosts as namespaces
+from support import ranks, services
+
+INSTALLATIONS = {
+    "mpich-wheel": ranks.MPICH,
+    "debian-open-mpi": ranks.SITE_OPEN_MPI,
+    "open-mpi-wheel": ranks.OPEN_MPI_WHEEL,
+}
+
+
+def skip_if(reason):
+    if reason:
+        pytest.skip(reason)
+
+
+@pytest.fixture
+def installed():
+    def look_up(name):
+        found = INSTALLATIONS[name]
+        for path in (found.rankwise, found.mpiexec):
+            skip_if(not path.exists() and f"{path} is missing. Run `make cluster-tools` as root.")
+        return found
+
+    return look_up
+
+
+@pytest.fixture(params=INSTALLATIONS)
+def mpi(request, installed):
+    return installed(request.param)
+
+
+@pytest.fixture(scope="module")
+def hosts():
+    skip_if(namespaces.obstacle())
+    with namespaces.two_hosts() as pair:
+        yield pair
+
+
+@pytest.fixture(scope="module")
+def ssh(hosts, tmp_path_factory):
+    skip_if(services.missing("ssh", "sshd"))
+    with services.sshd(hosts, tmp_path_factory.mktemp("ssh")) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def slurm(hosts, tmp_path_factory):
+    skip_if(services.missing("munged", "slurmctld", "slurmd", "srun"))
+    with services.slurm(hosts, tmp_path_factory.mktemp("slurm")) as variables:
+        yield variables

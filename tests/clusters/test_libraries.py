@@ -1,0 +1,96 @@
+"""Each real MPI on one machine, under its own launcher and under the others'."""
+
+import os
+import shlex
+import signal
+
+import pytest
+from support.jobs import run
+from support.ranks import AWKWARD_WORDS, JOIN, column
+from support.signals import STUBBORN, interrupt
+
+pytestmark = pytest.mark.once
+
+# Rank 1 fails while the others wait for it in MPI.
+FAILING = """
+if sys.argv[1] == "before MPI" and launched_as == 1:
+    sys.exit(6)
+from mpi4py import MPI
+MPI.COMM_WORLD.Barrier()
+if launched_as == 1:
+    exec(sys.argv[1])
+request = MPI.COMM_WORLD.Ibarrier()
+while not request.Test():
+    time.sleep(0.01)
+"""
+
+
+def bare_mpiexec(mpi):
+    options = [] if mpi.library == "MPICH" else ["--allow-run-as-root", "--oversubscribe"]
+    return [mpi.mpiexec, *options, "-n", 2]
+
+
+def test_under_its_own_mpiexec(mpi):
+    output = run([*bare_mpiexec(mpi), *mpi.program(JOIN)]).succeeded()
+    assert column(output, "size", "local_rank", "launchers_local_rank") == [(2, 0, 0), (2, 1, 1)]
+    assert all(mpi.library.removesuffix(" 5") in name for name in column(output, "launcher"))
+
+
+@pytest.mark.parametrize(
+    ("starter", "name", "launcher"),
+    [
+        ("mpich-wheel", "debian-open-mpi", "the mpiexec of MPICH or Intel MPI"),
+        ("mpich-wheel", "open-mpi-wheel", "the mpiexec of MPICH or Intel MPI"),
+        ("debian-open-mpi", "mpich-wheel", "Open MPI's mpirun"),
+        ("open-mpi-wheel", "mpich-wheel", "Open MPI's mpirun"),
+    ],
+)
+def test_under_another_mpis_mpiexec(installed, starter, name, launcher):
+    mpi = installed(name)
+    output = run([*bare_mpiexec(installed(starter)), *mpi.program(JOIN)]).failed()
+    assert f"2 processes were started by {launcher}, but {mpi.library}" in output
+    assert "rankwise run" in output
+    assert "REPORT" not in output
+
+
+def test_rankwise_run_finds_the_librarys_mpiexec_and_its_dry_run_can_be_pasted(mpi):
+    source = "report(arguments=sys.argv[1:], value=os.environ['V'])"
+    command = mpi.run("--dry-run", "-n", 2, "-x", "V=$a 'b'", *mpi.program(source, *AWKWARD_WORDS))
+    printed = run(command).succeeded()
+    mpiexec = next(word for word in shlex.split(printed) if word.startswith("/"))
+    assert mpi.mpiexec.samefile(mpiexec)
+    output = run(["sh", "-c", printed]).succeeded()
+    assert column(output, "arguments", "value") == [(AWKWARD_WORDS, "$a 'b'")] * 2
+
+
+@pytest.mark.parametrize(
+    ("failure", "code"),
+    [
+        ("before MPI", 6),
+        ("os._exit(5)", 5),
+        ("MPI.COMM_WORLD.Abort(7)", 7),
+        ("os.kill(os.getpid(), signal.SIGSEGV)", 139),
+        ("os.kill(os.getpid(), signal.SIGKILL)", 137),
+    ],
+)
+def test_the_exit_code_is_the_failed_ranks(mpi, failure, code):
+    outcome = run(mpi.run("-n", 3, "--grace-period", 0.2, *mpi.program(FAILING, failure)))
+    assert outcome.code == code, outcome.output
+
+
+@pytest.mark.parametrize(
+    ("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)]
+)
+def test_a_signal_ends_even_ranks_that_ignore_it(mpi, number, code, tmp_path):
+    # Behind a shell, the rank is no child of anything that the launcher started.
+    shell = ["sh", "-c", "trap '' INT TERM; \"$@\"; true", "sh"]
+    command = mpi.run("-n", 2, "--grace-period", 0.2, *shell, *mpi.program(STUBBORN))
+    outcome = interrupt(command, 2, number, tmp_path)
+    assert outcome.code == code, outcome.output
+
+
+def test_ranks_stay_within_the_allowed_cpus(mpi):
+    last = max(os.sched_getaffinity(0))
+    program = mpi.program("report(cpus=[*os.sched_getaffinity(0)])")
+    output = run(["taskset", "--cpu-list", last, *mpi.run("-n", 2, *program)]).succeeded()
+    assert column(output, "cpus") == [[last]] * 2
