@@ -129,7 +129,7 @@ class Exchange:
             )
             checks.append(tf.Assert(self._ranks_agree, [advice]))
         with tf.control_dependencies(checks):
-            return self._reduce_all()
+            return list(map(_indexed_like, self._reduce_all(), self._gradients))
 
     def _reduce_all(self) -> list[Any]:
         return _in_order(self._reduce(self._kinds, range(len(self._buckets))))
@@ -167,6 +167,14 @@ class Exchange:
         contexts = [context for _, context in packed]
         unpacked = list(map(compressor.decompress, dense.of(results), contexts))
         return dense.replaced(results, unpacked)
+
+
+def _indexed_like(reduced: Any, own: Any) -> Any:
+    """Indices travel as int64, and a script expects them back in the dtype that they had."""
+    if kind_of(reduced) is not Kind.SPARSE or kind_of(own) is not Kind.SPARSE:
+        return reduced
+    shape = reduced.dense_shape if own.dense_shape is None else own.dense_shape
+    return tf.IndexedSlices(reduced.values, tf.cast(reduced.indices, own.indices.dtype), shape)
 
 
 def _in_order(by_index: dict[int, Any]) -> list[Any]:

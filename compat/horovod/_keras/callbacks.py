@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+import collectives
+
 from .. import tensorflow as hvd
-from ..tensorflow._calls import in_session_graph
+from ..tensorflow._calls import entry_point, in_session_graph, ready_group
 from ..tensorflow._gradient_options import LocalVariables
 from .hyperparameters import MomentumCorrection, innermost, rate_of, read, write
 from .values import evaluated
@@ -64,26 +66,28 @@ class MetricAverage(_Callback):
     def __init__(self, device: str = "") -> None:
         super().__init__()
         self.device = device
-        self._session_ops: dict[tuple[str, ...], tuple[list[Any], list[Any]]] = {}
+        self._session_ops: dict[frozenset[str], tuple[dict[str, Any], Any]] = {}
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         if not logs:
             return
-        keys = tuple(sorted(logs))
-        name = f"metrics {', '.join(keys)}"  # so that ranks with other keys get an error
-        values = [_as_array(logs[key]) for key in keys]
-        if in_session_graph():
-            means = self._in_session(keys, values, name)
-        else:
-            means = [mean.numpy() for mean in hvd.grouped_allreduce(values, name=name)]
-        logs.update(zip(keys, means, strict=True))
-
-    def _in_session(self, keys: tuple[str, ...], values: list[Any], name: str) -> Any:
+        values = {key: _as_array(value) for key, value in logs.items()}
+        if not in_session_graph():
+            logs.update({key: mean.numpy() for key, mean in _means_of(values).items()})
+            return
+        keys = frozenset(values)
         if keys not in self._session_ops:
-            inputs = [tf.compat.v1.placeholder(value.dtype, value.shape) for value in values]
-            self._session_ops[keys] = inputs, hvd.grouped_allreduce(inputs, name=name)
+            inputs = {k: tf.compat.v1.placeholder(v.dtype, v.shape) for k, v in values.items()}
+            with tf.name_scope("metric_average"):
+                self._session_ops[keys] = inputs, _means_of(inputs)
         inputs, means = self._session_ops[keys]
-        return evaluated(means, dict(zip(inputs, values, strict=True)))
+        logs.update(evaluated(means, {inputs[key]: values[key] for key in keys}))
+
+
+@entry_point
+def _means_of(values: dict[str, Any]) -> Any:
+    """As a dict, so that ranks which log different keys get an error."""
+    return collectives.allreduce(values, group=ready_group(hvd.global_process_set))
 
 
 def _as_array(value: Any) -> Any:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 import devices
+from devices.workers import is_worker
 
 from . import job as jobs
 from . import process_sets as sets
@@ -23,6 +24,11 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
         process_sets: the sets to register, or "dynamic" to allow `add_process_set`.
     """
     if jobs.running():
+        return
+    if is_worker():  # a data loader, say, which runs the script's first lines again
+        context = devices.initialize()
+        nodes = [context.local_size] * context.node_count
+        jobs.adopt(jobs.Job(context, None, False, False, local_sizes=nodes))
         return
     is_dynamic = isinstance(process_sets, str) and process_sets.lower() == "dynamic"
     static = [] if is_dynamic or process_sets is None else _checked_sets(process_sets)
@@ -40,8 +46,8 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
         has_dynamic_sets=is_dynamic,
         awaits_devices=context.transport is None,
     )
-    nodes = job.allgather(context.node_rank)
-    job.local_sizes = [nodes.count(node) for node in range(context.node_count)]
+    node_ranks = job.allgather(context.node_rank)
+    job.local_sizes = [node_ranks.count(node) for node in range(context.node_count)]
     jobs.adopt(job)
     try:
         sets.register_global(job, given)
@@ -56,7 +62,7 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
 
 def shutdown() -> None:
     """`init` works again afterwards."""
-    if job := jobs.running():
+    if (job := jobs.running()) and not is_worker():
         sets.release_all(job)
         devices.shutdown()
     jobs.adopt(None)

@@ -5,7 +5,7 @@ import sys
 from . import job as jobs
 
 
-def mpi_built(verbose: bool = False) -> bool:
+def mpi_built() -> bool:
     return True
 
 
@@ -20,7 +20,7 @@ def mpi_threads_supported() -> bool:
     return mpi is not None and bool(mpi.Query_thread() == mpi.THREAD_MULTIPLE)
 
 
-def gloo_built(verbose: bool = False) -> bool:
+def gloo_built() -> bool:
     return False
 
 
@@ -28,7 +28,7 @@ def gloo_enabled() -> bool:
     return False
 
 
-def cuda_built(verbose: bool = False) -> bool:
+def cuda_built() -> bool:
     """Before `init`, whether TensorFlow can use NVIDIA GPUs."""
     if job := jobs.running():
         return job.context.backend == "cuda"
@@ -37,18 +37,18 @@ def cuda_built(verbose: bool = False) -> bool:
     return bool(tf.test.is_built_with_cuda())
 
 
-def nccl_built(verbose: bool = False) -> int:
+def nccl_built() -> int:
     return int(cuda_built())
 
 
-def ccl_built(verbose: bool = False) -> bool:
+def ccl_built() -> bool:
     job = jobs.running()
     return job is not None and job.context.backend == "xpu"
 
 
-def ddl_built(verbose: bool = False) -> bool:
+def ddl_built() -> bool:
     return False
 
 
-def rocm_built(verbose: bool = False) -> bool:
+def rocm_built() -> bool:
     return False

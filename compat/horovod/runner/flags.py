@@ -124,8 +124,8 @@ _ELASTIC_FLAGS = (
 )
 
 
-def read_config(path: Path) -> dict[str, str]:
-    """The variables that a configuration file sets."""
+def read_config(path: Path) -> tuple[dict[str, str], list[str]]:
+    """The variables that a configuration file sets, and the keys in it that mean nothing."""
     try:
         sections = yaml.safe_load(path.read_text()) or {}
         given = {
@@ -141,14 +141,12 @@ def read_config(path: Path) -> dict[str, str]:
     by_key = {setting.key: setting for setting in SETTINGS}
     variables = {}
     for key, value in given.items():
-        if key not in by_key:
-            raise ValueError(f"{path} has an unknown key, {key}. Use: {', '.join(by_key)}.")
         if key == "stall_check.enabled" and isinstance(value, bool):  # its variable says `disable`
             value = not value
-        if value is not None:
+        if key in by_key and value is not None:
             setting = by_key[key]
             variables[f"HOROVOD_{setting.variable}"] = setting.value_of(value, f"{path}: {key}:")
-    return variables
+    return variables, [key for key in given if key not in by_key]
 
 
 class _SetVariables(argparse.Action):
@@ -158,7 +156,9 @@ class _SetVariables(argparse.Action):
         setting: Setting | None = self.const
         try:
             if setting is None:
-                flags.variables |= read_config(Path(given))
+                variables, unknown = read_config(Path(given))
+                flags.variables |= variables
+                flags.ignored += unknown
             else:
                 value = given if setting.convert else flag == setting.flag
                 flags.variables[f"HOROVOD_{setting.variable}"] = setting.value_of(value, str(flag))
@@ -215,7 +215,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
             metavar="VALUE",
             help=f"sets HOROVOD_{setting.variable}",
         )
-    flags = parser.parse_args(arguments, argparse.Namespace(variables={}))
+    flags = parser.parse_args(arguments, argparse.Namespace(variables={}, ignored=[]))
     flags.command = flags.command[flags.command[:1] == ["--"] :]
     if not flags.command and not flags.check_build:
         parser.error("No command was given. Add one: horovodrun -np 2 python train.py")

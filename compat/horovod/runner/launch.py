@@ -71,9 +71,7 @@ def run_commandline() -> None:
         return
     if flags.ignored:
         names = ", ".join(flags.ignored)
-        print(
-            f"horovodrun: These flags are accepted, but have no effect: {names}.", file=sys.stderr
-        )
+        print(f"horovodrun: These are accepted, but have no effect here: {names}.", file=sys.stderr)
     command = [find_rankwise(), "run", *translate(flags, os.environ)]
     if flags.verbose:
         print(shlex.join(command), file=sys.stderr)

@@ -106,14 +106,16 @@ def matched_by(
 ) -> Iterator[str | None]:
     """The name to give Rankwise for a call of `function` on `value`.
 
-    Eagerly and in a tf.function, calls match by order. The script's name is passed on, so that
-    ranks which counted on names to sort out their order get an error and not a wrong sum.
+    Horovod ignores names in eager calls, so ranks may well pass different ones there.
+
+    In a tf.function Horovod matches by name and Rankwise by order. The script's name is passed on,
+    so that ranks which counted on names to sort out their order get an error and not a wrong sum.
 
     In a session's graph they match by name. Horovod's is that of the op: the script's or else the
     input's, made unique within its scope. A scope of that name gives the same.
     """
     if not in_session_graph():
-        yield name
+        yield None if tf.executing_eagerly() else name
         return
     graph = tf.compat.v1.get_default_graph()
     if name is None:

@@ -108,8 +108,9 @@ class _Allreduce:
         """Averaged by true division, so integers become floats."""
         ranks = self._process_set.size() or 1
         rows = with_gradient_times(1 / ranks, slices.values)
+        shape = None if slices.dense_shape is None else tf.convert_to_tensor(slices.dense_shape)
         total = collectives.allreduce(
-            tf.IndexedSlices(rows, slices.indices, slices.dense_shape),
+            tf.IndexedSlices(rows, tf.convert_to_tensor(slices.indices), shape),
             "sum",
             group=self._group,
             name=part_name(self._name, index),

@@ -65,7 +65,7 @@ def broadcast_object(
     group = _group_of_member(process_set)
     with checked_by_op(ValueError):
         sent = _ByValue(obj if is_root else None)
-        received = collectives.broadcast_object(sent, as_root(root_rank), group=group, name=name)
+        received = collectives.broadcast_object(sent, as_root(root_rank), group=group)
     return obj if is_root else received
 
 
@@ -104,7 +104,7 @@ def allgather_object(
     jobs.current()
     if not in_session_graph():
         group = _group_of_member(process_set)
-        return collectives.allgather_object(_ByValue(obj), group=group, name=name)
+        return collectives.allgather_object(_ByValue(obj), group=group)
     with _graph_of(session):
         own = tf.compat.v1.placeholder(tf.uint8, [None])
         name = name or "allgather_object"
