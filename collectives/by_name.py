@@ -5,6 +5,7 @@ This builds the ops, and never communicates. `name_matching.py` runs them.
 
 import re
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 
 import numpy as np
@@ -35,6 +36,15 @@ def begin_call() -> None:
     _parts_so_far.set(0)
 
 
+def own_ops(link: Link) -> AbstractContextManager[object]:
+    """Encloses the ops that go with a collective, such as casts.
+
+    Where the Session chooses the devices, TensorFlow's default may be another rank's.
+    """
+    is_unknown = link.has_accelerator and link.team.own.device is None
+    return placed(HOST) if is_unknown and is_building() else nullcontext()
+
+
 def launch(
     plan: Plan, values: Sequence[tf.Tensor], splits: tf.Tensor | None = None
 ) -> list[tf.Tensor]:
@@ -61,9 +71,8 @@ def join(link: Link) -> tf.Tensor:
     _prepare(plan)
 
     def wait_with(zero_bytes: tf.Tensor) -> tf.Tensor:
-        shape = [(zero_bytes + 3) // 4]
+        zeros = tf.zeros([(zero_bytes + 3) // 4], tf.float32)
         with placed(device_of(plan)):
-            zeros = tf.zeros(shape, tf.float32)
             op = graph_ops.add_collective(JOIN_OP, plan, [zeros], site=None, name="join")
         return op.outputs[-1]
 

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from . import by_name, xla
 from .graph_ops import gradient_of
+from .groups import link_of
 from .launch import FINISH_OP, OP
 from .plans import Plan, RecordedPlan, decode
 
@@ -28,7 +29,9 @@ def _gradient(op: Any, *upstream: Any) -> Gradients:
     adjoint = _Adjoint(plan, f"gradient of {plan.title}", received_splits=op.outputs[-2])
     previous = gradient_of.set(op.outputs[-1])
     try:
-        return [None] * _FIRST_VALUE + adjoint.of(op.inputs[_FIRST_VALUE:], op.outputs, upstream)
+        with by_name.own_ops(link_of(plan.group)):
+            adjoints = adjoint.of(op.inputs[_FIRST_VALUE:], op.outputs, upstream)
+        return [None] * _FIRST_VALUE + adjoints
     finally:
         gradient_of.reset(previous)
 

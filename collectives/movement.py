@@ -16,6 +16,7 @@ from .arguments import (
     to_tensor,
     unflatten,
 )
+from .by_name import own_ops
 from .groups import Group, Link
 from .launch import launch, ready_link
 from .plans import Plan, Signature
@@ -78,8 +79,9 @@ def alltoall(
     )
     if counts is None:
         return launch(plan, [tensor])[0]
-    result, received = launch(plan, [tensor], tf.reshape(tf.cast(counts, tf.int64), [-1]))
-    return result, tf.cast(tf.ensure_shape(received, [link.size]), counts.dtype)
+    with own_ops(link):
+        result, received = launch(plan, [tensor], tf.reshape(tf.cast(counts, tf.int64), [-1]))
+        return result, tf.cast(tf.ensure_shape(received, [link.size]), counts.dtype)
 
 
 def move(

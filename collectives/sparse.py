@@ -2,12 +2,18 @@
 
 import tensorflow as tf
 
+from .by_name import own_ops
 from .movement import move
 from .plans import Plan
 
 
 def allreduce(whole: Plan, slices: dict[str, tf.IndexedSlices]) -> list[tf.IndexedSlices]:
     """`whole` holds the call's options, and `slices` its sparse leaves by label."""
+    with own_ops(whole.link):
+        return _gathered(whole, slices)
+
+
+def _gathered(whole: Plan, slices: dict[str, tf.IndexedSlices]) -> list[tf.IndexedSlices]:
     parts = {}
     for label, each in slices.items():
         parts[f"{label}.values"] = _to_wire(each.values, whole)

@@ -56,18 +56,14 @@ void Engine::hold_round() {
 
   // A wait inside a round is like any other call's, and has been reported as such.
   const std::chrono::duration<double> warning(settings_.stall_warning_seconds);
-  if (warning > 0s && turn.timeout_seconds < 0 && Clock::now() - began >= warning)
+  if (warning > 0s && turn.timeout_seconds < 0 && Clock::now() - began >= warning &&
+      ledger_.ready().size() < ledger_.size())
     queue_->post(Notice::kReported);
 
-  const auto is_stalled = [&](const Ledger::Entry& entry) {
-    for (int rank = 0; rank < settings_.size; ++rank)
-      if (ledger_.is_missing(entry, rank)) return true;
-    return false;
-  };
   for (const Notice::Kind kind : {Notice::kExpired, Notice::kOverdue})
     for (const Notice& notice : notices) {
       const Ledger::Entry* entry = notice.kind == kind ? ledger_.find(notice.key) : nullptr;
-      if (entry && is_stalled(*entry) && (kind == Notice::kExpired || !entry->is_reported))
+      if (entry && !ledger_.is_ready(*entry) && (kind == Notice::kExpired || !entry->is_reported))
         return report_stall(notice);
     }
 }

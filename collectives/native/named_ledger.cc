@@ -61,12 +61,15 @@ void Ledger::mark_all_reported() {
 
 std::vector<const Ledger::Entry*> Ledger::ready() const {
   std::vector<const Entry*> ready;
-  for (const Entry& entry : entries_) {
-    size_t present = entry.holders;
-    for (int rank : joined_) present += !entry.signatures[rank];
-    if (present == has_joined_.size()) ready.push_back(&entry);
-  }
+  for (const Entry& entry : entries_)
+    if (is_ready(entry)) ready.push_back(&entry);
   return ready;
+}
+
+bool Ledger::is_ready(const Entry& entry) const {
+  size_t present = entry.holders;
+  for (int rank : joined_) present += !entry.signatures[rank];
+  return present == has_joined_.size();
 }
 
 const Ledger::Entry* Ledger::find(Key key) const {

@@ -52,6 +52,7 @@ class Ledger {
 
   // The names that every rank has started or, by joining, given up. The oldest comes first.
   std::vector<const Entry*> ready() const;
+  bool is_ready(const Entry& entry) const;
   const Entry* find(Key key) const;
   size_t size() const { return entries_.size(); }
   const Entry* oldest() const { return entries_.empty() ? nullptr : &entries_.front(); }
