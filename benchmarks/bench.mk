@@ -11,8 +11,13 @@ bench: .venv-bench/installed
 	@for part in $(BENCH_PARTS); do $(MAKE) --no-print-directory bench-$$part || exit; done
 
 $(BENCH_PARTS:%=bench-%): bench-%: .venv-bench/installed
-	@mkdir -p $(dir $(BENCH_PLOT))
-	.venv-bench/bin/python benchmarks/$(subst -,_,$*).py --plot $(BENCH_PLOT) $(BENCH_ARGS)
+	.venv-bench/bin/python benchmarks/$(subst -,_,$*).py $(PART_ARGS) $(BENCH_ARGS)
+
+bench-peers: | build
+bench-peers: PART_ARGS = --plot $(BENCH_PLOT)
+
+build:
+	mkdir -p $@
 
 # Horovod compiles against this TensorFlow and MPI, which takes minutes, so it is built only once.
 .venv-bench/horovod: | $(UV)

@@ -42,7 +42,9 @@ def _step_seconds(
     batch = images, generator.integers(0, 10, rows)
     callbacks = library.compile(model, keras.optimizers.SGD(), "sparse_categorical_crossentropy")
     ends: list[float] = []
-    clock = keras.callbacks.LambdaCallback(on_batch_end=lambda *_: ends.append(time.perf_counter()))
+    clock = keras.callbacks.LambdaCallback(
+        on_batch_end=lambda *_, **__: ends.append(time.perf_counter())
+    )
     before = model.get_weights()
     in_memory = tf.data.Dataset.from_tensors(batch).repeat()
     with _fed_by_busy_thread(batch, in_memory) if is_busy else nullcontext(in_memory) as data:
