@@ -12,7 +12,9 @@ modes = {"eager": False, "tf.function": True}
 
 cases: Cases = {format_size(size): {"size": size} for size in sizes}
 for mode, traced in modes.items():
-    cases |= {f"{count} {mode}": {"shapes": [[1024]] * count, "traced": traced} for count in counts}
+    cases |= {
+        f"{count} {mode}": {"size": 4096, "tensors": count, "traced": traced} for count in counts
+    }
 arguments = {"seconds": options.seconds, "cases": cases, "rounds": options.rounds}
 results = Job("allreduce", "rankwise", on_this_machine(2), arguments).run()
 

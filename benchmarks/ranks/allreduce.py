@@ -30,18 +30,19 @@ def measure_case(
     library: Library,
     seconds: float,
     size: int = 0,
+    tensors: int = 1,
     shapes: Sequence[Sequence[int]] = (),
     dtype: str = "float32",
     traced: bool = False,
     compression: str | None = None,
     batch: int = 1,
 ) -> dict[str, float]:
-    """One tensor of `size` bytes, or several of these `shapes`.
+    """`tensors` of `size` bytes each, or ones of these `shapes`, in one call.
 
     A `batch` of calls is timed as one, where ranks leave a barrier too far apart for a single call.
     """
     kind = np.dtype(tensorflow().bfloat16.as_numpy_dtype if dtype == "bfloat16" else dtype)
-    samples = sum_samples(shapes or [[size // kind.itemsize]], kind)
+    samples = sum_samples(shapes or [[size // kind.itemsize]] * tensors, kind)
     allreduce = library.allreduce(samples[0].argument, compression)
     if traced:
         allreduce = tensorflow().function(allreduce, autograph=False)

@@ -48,6 +48,7 @@ def curves_of(report: Report) -> dict[str, Curve]:
 
 def draw(curves: Mapping[str, Curve], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator
 
     figure: Any = Figure(figsize=(11, 4.2), layout="constrained")
     panels = figure.subplots(1, 2)
@@ -56,11 +57,12 @@ def draw(curves: Mapping[str, Curve], title: str, path: Path) -> None:
         for label, curve in curves.items():
             panel.plot(list(curve), [point[column] for point in curve.values()], ".-", label=label)
         panel.set_xscale("log", base=2)
+        panel.xaxis.set_major_locator(LogLocator(base=2, numticks=7))
         panel.xaxis.set_major_formatter(lambda size, _: format_size(int(size)))
         panel.set(xlabel="size", ylabel=quantity)
         panel.grid(alpha=0.3)
     panels[0].set_yscale("log")
-    panels[0].legend()
+    panels[1].legend(loc="upper left")  # small sizes leave that corner empty
     panels[1].set_ylim(bottom=0)
     figure.suptitle(title)
     figure.savefig(path, dpi=120)
