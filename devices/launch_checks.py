@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from .errors import ConfigurationError
 from .launchers import HYDRA, SRUN, Kind, Launch, all_launches
-from .mpi_library import OPEN_MPI, Library
+from .mpi_library import INTEL_MPI, OPEN_MPI, Library
 
 _OWN_LAUNCHER = "Start the job with `rankwise run`, or with the mpiexec of that library"
 
@@ -48,8 +48,9 @@ def _fix(launch: Launch, library: Library) -> str:
     if launch.launcher is SRUN:
         if library.vendor == OPEN_MPI:
             return "Use `srun --mpi=pmix`, or `rankwise run` in place of srun."
-        intel = " with I_MPI_PMI_LIBRARY naming Slurm's libpmi2.so" * ("Intel" in library.vendor)
-        return f"Use `srun --mpi=pmi2`{intel}, or `rankwise run` in place of srun."
+        intel = " with I_MPI_PMI_LIBRARY naming Slurm's libpmi2.so"
+        setting = intel if library.vendor == INTEL_MPI else ""
+        return f"Use `srun --mpi=pmi2`{setting}, or `rankwise run` in place of srun."
     if launch.launcher.kind is Kind.PLAIN:
         return f"That launcher makes no MPI world. {_OWN_LAUNCHER}."
     if library.wheel:

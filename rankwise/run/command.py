@@ -23,11 +23,12 @@ def run_job(options: RunOptions) -> int:
     Raises:
         ConfigurationError: before anything has started.
     """
-    plan = plan_launch(options, os.environ)
+    environ = dict(os.environ)
+    plan = plan_launch(options, environ)
     if not options.dry_run:
         return supervise(plan, options)
-    removed = [word for name in os.environ if name not in plan.environment for word in ("-u", name)]
-    changed = [f"{k}={v}" for k, v in plan.environment.items() if os.environ.get(k) != v]
+    removed = [word for name in environ if name not in plan.environment for word in ("-u", name)]
+    changed = [f"{k}={v}" for k, v in plan.environment.items() if environ.get(k) != v]
     click.echo(shlex.join(["env", *removed, *changed, *plan.arguments]))
     return 0
 

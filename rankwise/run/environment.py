@@ -43,11 +43,17 @@ _OF_OTHER_LAUNCHERS = {"PMI_FD", "PMI_PORT"} | {
 _NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 
 
+def is_of_worker(environ: Mapping[str, str]) -> bool:
+    return any(name.startswith(WORKER_PREFIX) for name in environ)
+
+
 def inherited(environ: Mapping[str, str]) -> dict[str, str]:
+    # A rank also forbids its children to start MPI.
+    stale = _OF_OTHER_LAUNCHERS | ({"MPI4PY_RC_INITIALIZE"} if is_of_worker(environ) else set())
     return {
         name: value
         for name, value in environ.items()
-        if not name.startswith(WORKER_PREFIX) and name not in _OF_OTHER_LAUNCHERS
+        if not name.startswith(WORKER_PREFIX) and name not in stale
     }
 
 

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from devices import ConfigurationError
-from devices.mpi_library import OPEN_MPI, load_library
+from devices.mpi_library import INTEL_MPI, OPEN_MPI, load_library
 
 from .hosts import Host, join_hosts
 from .network import match_interfaces, own_interfaces
 
 # These libraries bind ranks by themselves, often to a single core.
 _BINDING_SWITCHES = {
-    "Intel MPI": ("I_MPI_PIN",),
+    INTEL_MPI: ("I_MPI_PIN",),
     "MVAPICH": ("MV2_ENABLE_AFFINITY", "MVP_ENABLE_AFFINITY"),
 }
 _OFF = ("0", "off", "no", "disable")
@@ -23,6 +23,7 @@ _OFF = ("0", "off", "no", "disable")
 class Mpiexec(NamedTuple):
     path: Path
     vendor: str
+    needed_variables: Mapping[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def find_mpiexec() -> Mpiexec:
     for folder in [*folders, None]:
         for name in names:
             if found := shutil.which(name, path=folder):
-                return Mpiexec(Path(found), library.vendor)
+                return Mpiexec(Path(found), library.vendor, library.needed_variables())
     raise ConfigurationError(
         f"mpi4py loads {library}, but its mpiexec is neither beside that library nor on PATH. "
         "Add its folder to PATH, or start the job with your scheduler's launcher."
@@ -83,14 +84,32 @@ def _has_option(arguments: Sequence[str], *options: str) -> bool:
     return not set(options).isdisjoint(given)
 
 
-def instruct(mpiexec: Mpiexec, request: Request) -> tuple[list[str], dict[str, str]]:
-    """The arguments up to the program, and the variables that mpiexec itself needs."""
+def instruct(
+    mpiexec: Mpiexec, request: Request, program: Sequence[str]
+) -> tuple[list[str], dict[str, str]]:
+    """The arguments of mpiexec, and the variables that it needs for itself."""
     switches = () if request.user_binds else _BINDING_SWITCHES.get(mpiexec.vendor, ())
     request = replace(request, forwarded=sorted({*request.forwarded, *switches}))
     options, variables = (_open_mpi if mpiexec.vendor == OPEN_MPI else _hydra)(request)
     variables |= dict.fromkeys(switches, "0")
-    count = ["-n", str(request.ranks)]
-    return [str(mpiexec.path), *options, *request.user_arguments, *count], variables
+    if mpiexec.vendor == INTEL_MPI and request.hosts:
+        variables["I_MPI_JOB_RESPECT_PROCESS_PLACEMENT"] = "0"  # or a scheduler's counts win
+    placed = _place(mpiexec.vendor, request, program)
+    return [str(mpiexec.path), *options, *request.user_arguments, *placed], variables
+
+
+def _place(vendor: str, request: Request, program: Sequence[str]) -> list[str]:
+    hosts, everything = request.hosts, ["-n", str(request.ranks), *program]
+    if not hosts:
+        return everything
+    if vendor != INTEL_MPI:
+        return ["--host" if vendor == OPEN_MPI else "-hosts", join_hosts(hosts), *everything]
+    # Intel's reads `host:4` as a name.
+    if len({host.slots for host in hosts}) == 1:
+        names = ",".join(host.name for host in hosts)
+        return ["-hosts", names, "-ppn", str(hosts[0].slots), *everything]
+    sections = ([":", "-host", host.name, "-n", str(host.slots), *program] for host in hosts)
+    return [word for section in sections for word in section][1:]
 
 
 def _open_mpi(request: Request) -> tuple[list[str], dict[str, str]]:
@@ -100,8 +119,6 @@ def _open_mpi(request: Request) -> tuple[list[str], dict[str, str]]:
         options += ["--oversubscribe"]
     if not request.user_binds:
         options += ["--bind-to", "none"]
-    if request.hosts:
-        options += ["--host", join_hosts(request.hosts)]
     if request.is_local:
         return options, {}
     options += [word for name in request.forwarded for word in ("-x", name)]
@@ -118,7 +135,7 @@ def _open_mpi(request: Request) -> tuple[list[str], dict[str, str]]:
 
 def _hydra(request: Request) -> tuple[list[str], dict[str, str]]:
     """MPICH's launcher, which Intel MPI and MVAPICH ship too."""
-    options = ["-hosts", join_hosts(request.hosts)] if request.hosts else []
+    options: list[str] = []
     variables: dict[str, str] = {}
     if request.is_local:
         if request.hosts and not request.user_gave("launcher", "bootstrap"):

@@ -22,8 +22,16 @@ from .orders import Orders
 
 # The ranks write to pipes, where Python would hold back progress until a buffer fills.
 _UNBUFFERED = {"PYTHONUNBUFFERED": "1"}
-# mpiexec starts one daemon per node with srun, which must have all the node's allotted cores.
-_WHOLE_ALLOCATION = {"SLURM_CPU_BIND": "none", "SLURM_OVERLAP": "1"}
+# By the variable that shows a scheduler's job. It starts mpiexec's daemons, and each must have
+# all its node's allotted cores. Intel's mpiexec would turn to ssh once it is given hosts.
+_SCHEDULERS = {
+    "SLURM_JOB_ID": {
+        "SLURM_CPU_BIND": "none",
+        "SLURM_OVERLAP": "1",
+        "I_MPI_HYDRA_BOOTSTRAP": "slurm",
+    },
+    "LSB_JOBID": {"I_MPI_HYDRA_BOOTSTRAP": "lsf"},
+}
 _IDENTITY_VARIABLE = "SSH_IDENTITY_FOR_RANKWISE"
 
 
@@ -62,13 +70,13 @@ def plan_launch(
     mpiexec = mpiexec or find_mpiexec()
     user_arguments = _split(options.mpi_args)
     user_binds = asks_for_binding(mpiexec, user_arguments, variables)
-    variables = {**vendor_variables, **variables}
+    variables = {**mpiexec.needed_variables, **vendor_variables, **variables}
     masks = {}
     if not is_local:
         own = (name for name in environment.DEVICE_MASKS if name not in exports)
         masks = {name: variables.pop(name) for name in own if name in variables}
-        if "SLURM_JOB_ID" in variables:
-            variables = _WHOLE_ALLOCATION | variables
+        for marker in _SCHEDULERS.keys() & variables.keys():
+            variables = _SCHEDULERS[marker] | variables
     ssh_arguments, ssh_variables = ([], {}) if is_local else _ssh(options, environ)
     request = Request(
         ranks=sum(host.slots for host in hosts),
@@ -94,15 +102,14 @@ def plan_launch(
         ),
         report_start=bool(options.start_timeout),
     )
-    arguments, own_variables = instruct(mpiexec, request)
+    arguments, own_variables = instruct(mpiexec, request, orders.to_command())
     variables |= ssh_variables | own_variables
-    return Plan([*arguments, *orders.to_command()], variables, hosts, orders.job)
+    return Plan(arguments, variables, hosts, orders.job)
 
 
 def _check_not_launched(environ: Mapping[str, str]) -> None:
     launch = detect_launch(environ, is_typed_in_shell())
-    is_child_of_rank = any(name.startswith(environment.WORKER_PREFIX) for name in environ)
-    if launch is None or launch.launcher.kind is Kind.PLAIN or is_child_of_rank:
+    if launch is None or launch.launcher.kind is Kind.PLAIN or environment.is_of_worker(environ):
         return
     if launch.fewest_processes > 1:
         raise ConfigurationError(
@@ -185,7 +192,7 @@ def _ssh(options: RunOptions, environ: Mapping[str, str]) -> tuple[list[str], di
             arguments += [f"-oIdentityFile=${{{_IDENTITY_VARIABLE}}}"]
             variables[_IDENTITY_VARIABLE] = path
     # A scheduler's launcher would be given them too, and has no use for them.
-    is_scheduled = "SLURM_JOB_ID" in environ or "LSB_JOBID" in environ
+    is_scheduled = not _SCHEDULERS.keys().isdisjoint(environ)
     is_asked_for = options.ssh_port or options.ssh_identity_file
     return ([], {}) if is_scheduled and not is_asked_for else (arguments, variables)
 

@@ -6,6 +6,7 @@ INSTALLATIONS = {
     "mpich-wheel": ranks.MPICH,
     "debian-open-mpi": ranks.SITE_OPEN_MPI,
     "open-mpi-wheel": ranks.OPEN_MPI_WHEEL,
+    "intel-mpi": ranks.INTEL_MPI,
 }
 
 

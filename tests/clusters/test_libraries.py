@@ -26,7 +26,7 @@ while not request.Test():
 
 
 def bare_mpiexec(mpi):
-    options = [] if mpi.library == "MPICH" else ["--allow-run-as-root", "--oversubscribe"]
+    options = ["--allow-run-as-root", "--oversubscribe"] if "Open" in mpi.library else []
     return [mpi.mpiexec, *options, "-n", 2]
 
 
@@ -43,6 +43,7 @@ def test_under_its_own_mpiexec(mpi):
         ("mpich-wheel", "open-mpi-wheel", "the mpiexec of MPICH or Intel MPI"),
         ("debian-open-mpi", "mpich-wheel", "Open MPI's mpirun"),
         ("open-mpi-wheel", "mpich-wheel", "Open MPI's mpirun"),
+        ("open-mpi-wheel", "intel-mpi", "Open MPI's mpirun"),
     ],
 )
 def test_under_another_mpis_mpiexec(installed, starter, name, launcher):

@@ -27,7 +27,12 @@ def test_srun_on_one_node(submit):
 
 @pytest.mark.parametrize(
     ("name", "plugin"),
-    [("mpich-wheel", "pmi2"), ("debian-open-mpi", "pmix"), ("open-mpi-wheel", "pmix")],
+    [
+        ("mpich-wheel", "pmi2"),
+        ("intel-mpi", "pmi2"),
+        ("debian-open-mpi", "pmix"),
+        ("open-mpi-wheel", "pmix"),
+    ],
 )
 def test_srun_on_two_nodes(submit, installed, name, plugin):
     srun = ["srun", f"--mpi={plugin}", "-N2", "-n3", "--distribution=cyclic"]
@@ -41,6 +46,7 @@ def test_srun_on_two_nodes(submit, installed, name, plugin):
     [
         ("mpich-wheel", "none", "pmi2"),
         ("mpich-wheel", "pmix", "pmi2"),
+        ("intel-mpi", "none", "pmi2"),
         ("debian-open-mpi", "none", "pmix"),
         ("debian-open-mpi", "pmi2", "pmix"),
         ("open-mpi-wheel", "none", "pmix"),

@@ -106,7 +106,7 @@ def test_the_launching_host_need_not_take_part(hosts, over_ssh):
 def test_a_host_that_refuses_ssh_ends_the_job(mpi, hosts, ssh):
     names = ",".join(host.name for host in hosts)
     command = mpi.run("-H", names, "--ssh-port", ssh.port + 1, *mpi.program(JOIN))
-    assert "Connection refused" in run(hosts[0].enter(command), deadline=40).failed()
+    assert hosts[1].name in run(hosts[0].enter(command)).failed()
 
 
 def test_a_silent_host_is_named_after_the_start_timeout():

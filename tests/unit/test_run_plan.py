@@ -106,6 +106,16 @@ def test_a_scheduler_needs_no_ssh():
     assert after("-launcher", plan(environ, ssh_port=22)) == "ssh"
 
 
+def test_intel_mpi_has_its_own_way_to_count_ranks_per_host():
+    even = plan(vendor="Intel MPI", hosts="a.invalid:2,b.invalid:2")
+    assert (after("-hosts", even), after("-ppn", even)) == ("a.invalid,b.invalid", "2")
+    sections = " ".join(plan(vendor="Intel MPI", hosts="a.invalid:3,b.invalid").arguments).split(
+        " : "
+    )
+    assert "-host a.invalid -n 3 " in sections[0]
+    assert sections[1].startswith("-host b.invalid -n 1 ")
+
+
 def test_a_long_command_is_split_below_the_kernels_limit():
     command = [sys.executable, *(f"shard-{i}.tfrecord" for i in range(20_000))]
     planned = plan(command=command)
@@ -138,7 +148,8 @@ def test_a_ranks_child_may_start_a_job_of_its_own():
     launched = {"PMI_RANK": "1", "PMI_SIZE": "2", "PMI_FD": "6"}
     with pytest.raises(ConfigurationError, match="each would start a job of its own"):
         plan(launched)
-    assert not {"PMI_RANK", "PMI_FD"} & set(plan(launched | {"_RANKWISE_X": "1"}).environment)
+    marks = {"_RANKWISE_PARENT": "{}", "MPI4PY_RC_INITIALIZE": "0"}
+    assert {"PMI_RANK", "PMI_FD", *marks}.isdisjoint(plan(launched | marks).environment)
 
 
 @pytest.mark.parametrize(
