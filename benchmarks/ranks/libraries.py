@@ -1,5 +1,6 @@
 """Each contender's way to start, to sum arrays over the ranks, and to train a Keras model."""
 
+import atexit
 import os
 import socket
 from collections.abc import Callable
@@ -154,13 +155,13 @@ class Oneccl(InNumpy):
 
     def __init__(self) -> None:
         from collectives import Buffer
-        from devices import Team, registry
+        from devices import Team, mpi, registry
         from devices.settings import Settings
 
         self._buffer = Buffer
-        self._transport = registry.transports()["oneccl"].load()(
-            Team.gather(world.comm, Settings())
-        )
+        team = Team.gather(mpi.find_communicator(world.comm, Settings()), Settings())
+        atexit.register(team.close)
+        self._transport = registry.transports()["oneccl"].load()(team)
         self._transport.connect()
 
     def reduce_into(self, value: Any, result: Any) -> None:
