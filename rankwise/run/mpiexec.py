@@ -128,9 +128,16 @@ def _open_mpi(request: Request) -> tuple[list[str], dict[str, str]]:
         if request.ssh_arguments:
             variables[f"{prefix}{shell}_args"] = " ".join(request.ssh_arguments)
             variables[f"{prefix}{shell}_no_tree_spawn"] = "1"  # only this host needs the key
-        if request.interfaces:
+        if _suits_every_daemon(request.interfaces):
             variables[f"{prefix}oob_tcp_if_include"] = ",".join(request.interfaces)
     return options, variables
+
+
+def _suits_every_daemon(interfaces: Sequence[str]) -> bool:
+    """Those of Open MPI 5 crash, some of the time, on a name that their host does not have."""
+    if len(interfaces) == 1 and interfaces[0] in own_interfaces():
+        return True
+    return bool(interfaces) and all("/" in entry for entry in interfaces)
 
 
 def _hydra(request: Request) -> tuple[list[str], dict[str, str]]:

@@ -131,6 +131,22 @@ def test_which_interface_setting_wins():
     assert (given.interfaces, given.kept_variables) == (["lo", "eth9"], ["CCL_KVS_IFACE"])
 
 
+@pytest.mark.parametrize(
+    ("interfaces", "passed"),
+    [
+        ("lo", True),
+        ("127.0.0.0/8,10.0.0.0/8", True),
+        ("lo,eth9", False),
+        ("127.0.0.0/8,eth9", False),
+    ],
+)
+def test_open_mpis_daemons_get_no_name_that_a_host_may_lack(interfaces, passed):
+    planned = plan(vendor="Open MPI", hosts=TWO_HOSTS, network_interfaces=[interfaces])
+    assert planned.environment.get("PRTE_MCA_oob_tcp_if_include") == (
+        interfaces if passed else None
+    )
+
+
 def test_interfaces_of_a_host(tmp_path):
     present = {"eth1": "10.0.1.5", "eth10": "10.0.2.5", "ib0": "192.168.0.5"}
     present = {name: IPv4Address(address) for name, address in present.items()}
