@@ -1,11 +1,12 @@
 """Real oneCCL beside the mpich wheel, with CPU ranks and with simulated XPUs."""
 
+import re
 import sys
 from pathlib import Path
 
 import pytest
 from simulator import rig
-from support.jobs import TESTS, run_script, run_suite
+from support.jobs import TESTS, run_script, run_suite, several_nodes
 
 ONECCL = {"RANKWISE_TRANSPORT": "oneccl", "LD_LIBRARY_PATH": ""}
 
@@ -20,6 +21,12 @@ def test_contract():
 def test_it_is_the_default_on_a_simulated_xpu(ranks, suites, tmp_path):
     output = run_suite(ranks, *suites, env=rig.machine(tmp_path, "xpu"), deadline=400).succeeded()
     assert f"{ranks} ranks on 1 node, collectives: oneccl" in output
+
+
+def test_within_the_nodes_of_a_hierarchy():
+    env = ONECCL | several_nodes(2) | {"RANKWISE_HIERARCHICAL_ALLREDUCE": "on"}
+    output = run_suite(3, "contract/test_allreduce.py", env=env, deadline=400).succeeded()
+    assert re.search(r"3 ranks on 2 nodes, collectives: oneccl .*, hierarchical", output)
 
 
 def test_one_rank_with_no_launcher():
