@@ -78,6 +78,6 @@ dist/built: $(SOURCES) | $(UV)
 .venv-oldest/installed: dist/built constraints.txt
 	test -d .venv-oldest || $(UV) venv --quiet --python "$$(scripts/find-python 3.10)" .venv-oldest
 	$(INSTALL) --python .venv-oldest --reinstall-package rankwise \
-		"$(WHEEL)[mpich]" tensorflow-cpu==2.15.0 pytest pytest-xdist
+		"$(WHEEL)[mpich,plot]" tensorflow-cpu==2.15.0 pytest pytest-xdist
 	$(INSTALL) --python .venv-oldest --no-deps mlxtend
 	touch $@

@@ -12,7 +12,7 @@ from support.jobs import TESTS, run_python, run_suite
     ("vendor", "ranks"),
     [
         ("cuda", 2),
-        pytest.param("cuda", 4, marks=pytest.mark.once),
+        pytest.param("cuda", 4, marks=[pytest.mark.once, pytest.mark.exhaustive]),
         *(pytest.param("gaudi", ranks, marks=rig.needs_tensorflow_2_15) for ranks in (2, 4)),
     ],
 )
