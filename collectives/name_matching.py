@@ -94,7 +94,7 @@ class Matcher:
 
     def close(self) -> None:
         self._fail(Cause.DEPARTURE, _CLOSED)
-        self._link.rendezvous.fail(Cause.DEPARTURE, _CLOSED)
+        self._link.rendezvous.give_up()
         while self._thread.is_alive():
             self._thread.join(0.05)
             with self._twin_lock:

@@ -42,6 +42,10 @@ class Rendezvous:
         twin.watch, twin.key = team.watch, self._key
         return twin
 
+    def give_up(self) -> None:
+        """Ends this rank's wait, from another thread."""
+        self.cause = self.cause or Cause.DEPARTURE
+
     def decline(self) -> None:
         """Lets the ranks that wait, now or later, know that this one will never come."""
         team = self._team

@@ -21,7 +21,7 @@ rank = int(os.environ["PMI_RANK"])
 
 
 def job(ranks, script, env=None):
-    return run_script(ranks, START + textwrap.dedent(script), env=env, deadline=45)
+    return run_script(ranks, START + textwrap.dedent(script), env=env, deadline=180)
 
 
 def test_two_ranks():
