@@ -12,8 +12,7 @@ HOST = socket.gethostname()
 START = """
 import os, time, pytest, tensorflow as tf
 import collectives, devices
-from collectives import allreduce, by_name
-from collectives.groups import link_of
+from collectives import allreduce
 v1 = tf.compat.v1
 v1.disable_eager_execution()
 rank = int(os.environ["PMI_RANK"])
@@ -169,7 +168,7 @@ def test_a_pinned_device_uses_the_vendors_transport(vendor, tmp_path):
 
         session = v1.Session()
         sums = [allreduce(tf.ones([size]) * 2.0, "sum") for size in (3, 5000)]
-        last = by_name.join(link_of(None))
+        last = collectives.join()
         for total in sums * rank:
             assert set(session.run(total)) == {2}
         assert session.run(last) == 1

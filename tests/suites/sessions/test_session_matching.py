@@ -9,8 +9,7 @@ import pytest
 import tensorflow as tf
 
 import collectives
-from collectives import allgather, allreduce, alltoall, broadcast, by_name
-from collectives.groups import link_of
+from collectives import allgather, allreduce, alltoall, broadcast
 
 v1 = tf.compat.v1
 
@@ -157,7 +156,7 @@ def test_a_name_twice_in_one_run(peers, session, rank, size):
 def test_join(session, rank, size):
     x = tf.fill([50_000], 6.0)
     step = [allreduce(x), allreduce([x[:2], 1], "sum"), allreduce(x[0], "min")]
-    last = by_name.join(link_of(None))
+    last = collectives.join()
     assert (last.dtype, last.shape) == (tf.int32, [])
     for order in (list(range(size)), list(range(size))[::-1]):
         for done in range(2 * order.index(rank)):
@@ -172,7 +171,7 @@ def test_join(session, rank, size):
 def test_only_allreduce_works_while_a_rank_has_joined(peers, session, rank, size):
     others = [allgather(1.0), broadcast(1.0), alltoall(tf.ones([size])), allreduce(rows()).values]
     uneven, count = allreduce(tf.zeros([rank])), allreduce(1, "sum")
-    last = by_name.join(link_of(None))
+    last = collectives.join()
     if rank > 0:
         for other in others:
             with pytest.raises(tf.errors.FailedPreconditionError, match="because rank 0 joined"):
