@@ -6,6 +6,7 @@ Session first runs a collective, so a job without Sessions pays nothing for it.
 
 import ctypes
 import threading
+import time
 from contextlib import ExitStack
 from ctypes import POINTER, byref, c_bool, c_char_p, c_double, c_int32, c_size_t, c_uint64
 from typing import Any
@@ -14,9 +15,8 @@ from devices import ConfigurationError, exits
 from devices.errors import describe_exception
 from devices.lifecycle import active_session
 from devices.log import logger
-from devices.stalls import Answer, Cause, RollCall, Unfinished
+from devices.stalls import Activity, Answer, Cause, RollCall, Unfinished
 from devices.transports import open_host_transport
-from devices.watch import GRACE_SECONDS
 
 from .core import library
 from .groups import Link
@@ -93,7 +93,7 @@ class Matcher:
         self._thread.start()
 
     def close(self) -> None:
-        self._fail(Cause.DEPARTURE, _CLOSED)
+        self.fail(Cause.DEPARTURE, _CLOSED)
         self._link.rendezvous.give_up()
         while self._thread.is_alive():
             self._thread.join(0.05)
@@ -102,9 +102,16 @@ class Matcher:
                     self._twin.channel.fail(Cause.DEPARTURE, _CLOSED)
         library().rankwise_forget_queue(self._queue)
 
-    def _fail(self, cause: Cause, reason: str) -> None:
+    def sample(self) -> Activity:
+        """Lets a Ctrl-C end a wait between rounds. Stalls are the engine's, so it always moves."""
+        title = ctypes.create_string_buffer(ERROR_BYTES)
+        call_native(library().rankwise_oldest_request, self._queue, title)
+        call = Unfinished(0, _text(title.value), timeout=0) if title.value else None
+        return Activity(steps=time.monotonic_ns(), call=call)
+
+    def fail(self, cause: Cause, report: str) -> None:
         """Fails all of the group's Session collectives on this rank, now and later."""
-        text = reason.encode(errors="replace")
+        text = report.encode(errors="replace")
         call_native(library().rankwise_fail_queue, self._queue, cause.value, text)
 
     def _run(self) -> None:
@@ -113,7 +120,7 @@ class Matcher:
                 self._serve(self._open(cleanups))
             except Exception as error:
                 cause = self._link.rendezvous.cause
-                self._fail(
+                self.fail(
                     cause or Cause.DEPARTURE, str(error) if cause else describe_exception(error)
                 )
             with self._twin_lock:
@@ -126,6 +133,7 @@ class Matcher:
         cleanups.callback(team.close)
         self._twin = twin = Link(team, open_host_transport(team))
         cleanups.callback(twin.close)
+        cleanups.callback(team.have_watched(self))
         self._warn_of_host_memory()
         return twin
 
@@ -173,7 +181,7 @@ class Matcher:
         except Exception as error:  # ctypes would print it and go on
             problem = describe_exception(error)
         if problem:
-            self._fail(
+            self.fail(
                 Cause.DEPARTURE,
                 f"{name} cannot start a second communicator, which Sessions need. {problem}\n"
                 "Set RANKWISE_TRANSPORT=mpi.",
@@ -197,9 +205,9 @@ class Matcher:
         if twin.rank == stall.reporter:
             (logger.error if stall.is_fatal else logger.warning)("%s", report)
         if stall.is_fatal:
-            self._fail(Cause.TIMEOUT, report)
+            self.fail(Cause.TIMEOUT, report)
             exits.abort_at_exit()
-            exits.abort_after(GRACE_SECONDS)
+            exits.abort_after(exits.GRACE_SECONDS)
 
 
 def _text(title: bytes) -> str:

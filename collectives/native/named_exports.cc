@@ -23,6 +23,12 @@ RANKWISE_EXPORT int rankwise_await_request(uint64_t channel, char* title, double
   });
 }
 
+RANKWISE_EXPORT int rankwise_oldest_request(uint64_t channel, char* title, char* error) {
+  return catch_into(error, [&] {
+    std::snprintf(title, kErrorBytes, "%s", Queue::find(channel)->oldest_title().c_str());
+  });
+}
+
 // Returns only when the queue has failed or closed.
 RANKWISE_EXPORT int rankwise_serve_queue(uint64_t channel, const std::byte* plan, size_t plan_bytes,
                                          const Engine::Settings* settings, char* error) {

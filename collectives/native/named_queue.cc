@@ -172,12 +172,22 @@ Queue::Turn Queue::await_turn(Clock::duration patience, bool keep_news) {
   } while (!is_waiting());
   if (failure_) throw *failure_;
 
+  Request& first = *oldest();
+  return {keep_news ? news_ : std::exchange(news_, {}), first.title,
+          first.call().plan.timeout_seconds};
+}
+
+Request* Queue::oldest() const {
   Request* oldest = nullptr;
   for (const auto& [key, request] : pending_)
     if (!oldest || request->started < oldest->started) oldest = request.get();
-  if (!oldest) oldest = join_.get();
-  return {keep_news ? news_ : std::exchange(news_, {}), oldest->title,
-          oldest->call().plan.timeout_seconds};
+  return oldest ? oldest : join_.get();
+}
+
+std::string Queue::oldest_title() {
+  const std::lock_guard lock(mutex_);
+  const Request* first = oldest();
+  return first ? first->title : "";
 }
 
 std::optional<Requests> Queue::claim(const std::vector<Key>& keys) {

@@ -59,6 +59,7 @@ class Queue {
 
   void post(Notice::Kind kind, Key key = 0);
   std::optional<Turn> describe(Key key);
+  std::string oldest_title();  // empty if no request waits
 
   // Claims this rank's join, if it has one now.
   std::shared_ptr<Request> borrow_join();
@@ -71,6 +72,7 @@ class Queue {
 
   static void finish(const Endings& endings);
   void admit(std::shared_ptr<Request> request, Endings& endings);
+  Request* oldest() const;
   void drop_doomed(Endings& endings);
   void announce(Notice::Kind kind, Key key, uint64_t signature = 0);
 

@@ -104,6 +104,19 @@ def test_shutdown_fails_a_run_that_waits_on_another_thread():
     assert job(2, script).output.count("ended with OpError") == 2
 
 
+@pytest.mark.once
+def test_ctrl_c_ends_a_run_whose_names_never_meet():
+    script = """
+        import signal, threading
+        devices.initialize()
+        session = v1.Session()
+        session.run(allreduce(1))
+        threading.Timer(2, os.kill, [os.getpid(), signal.SIGINT]).start() if rank else None
+        session.run(allreduce(1, name=str(rank)))
+    """
+    assert "KeyboardInterrupt" in job(2, script, {"RANKWISE_TIMEOUT": "0"}).failed()
+
+
 ON_DEVICE = """
 from simulator import rig
 
