@@ -131,6 +131,8 @@ class Matcher:
         call_native(library().rankwise_await_request, self._queue, title, byref(timeout))
         team = self._link.rendezvous.twin(_text(title.value), _timeout(timeout.value))
         cleanups.callback(team.close)
+        # On the CPU, TensorFlow's threads go on computing on the cores where this one would spin.
+        team.crowded |= not self._link.has_accelerator
         self._twin = twin = Link(team, open_host_transport(team))
         cleanups.callback(twin.close)
         cleanups.callback(team.have_watched(self))
