@@ -17,6 +17,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.framework.func_graph import FuncGraph
 from tensorflow.python.ops.handle_data_util import get_resource_handle_data
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from . import threads
 
@@ -30,8 +31,9 @@ _token: tf.Variable | None = None
 def token() -> tf.Variable:
     global _token
     if _token is None:
+        # Not through tf.Variable, which a tf.function forbids after its first trace.
         with tf.init_scope(), tf.device(None):
-            _token = tf.Variable(tf.zeros(TOKEN_SHAPE), trainable=False, name="rankwise_order")
+            _token = ResourceVariable(tf.zeros(TOKEN_SHAPE), trainable=False, name="rankwise_order")
         FuncGraph.capture = _capturing_from_forward_graph(FuncGraph.capture)
         FuncGraph._create_op_internal = _chaining(FuncGraph._create_op_internal)
         threads.track_functions(_token.handle)

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import tensorflow as tf
+
 from devices.errors import describe_exception
 
 from .arguments import check_name, checked_timeout
@@ -16,8 +18,8 @@ from .tracing import unconverted
 @unconverted
 def barrier(
     timeout: float | None = None, *, group: Group | None = None, name: str | None = None
-) -> None:
-    """Returns once every rank has called it.
+) -> tf.Tensor | None:
+    """Returns once every rank has called it. In a TensorFlow 1 graph, returns a tensor to run.
 
     `timeout` replaces `RANKWISE_TIMEOUT` for a wait that is known to be long; 0 is never.
     """
@@ -25,7 +27,8 @@ def barrier(
     with link:
         check_name(name)
         seconds = checked_timeout(timeout)
-    launch(Plan(link, Signature("barrier", name), "barrier", timeout=seconds), [])
+    results = launch(Plan(link, Signature("barrier", name), "barrier", timeout=seconds), [])
+    return results[0] if results else None
 
 
 @contextmanager

@@ -26,7 +26,6 @@ ANSWER_SECONDS = 1.5
 # Higher ranks ask later, and not at all once they have been asked. So few ask, even of thousands.
 STAGGER_SECONDS = 0.25
 STUCK_SECONDS = 2  # a call that has not returned this long after failing never will
-GRACE_SECONDS = exits.GRACE_SECONDS
 
 Purpose = Literal["check", "warning", "timeout"]
 
@@ -266,7 +265,7 @@ class Watch:
         exits.abort_at_exit(exits.INTERRUPTED if cause is Cause.INTERRUPT else 1)
         if cause is Cause.TIMEOUT:
             group.is_reported = True
-            exits.abort_after(GRACE_SECONDS)
+            exits.abort_after(exits.GRACE_SECONDS)
 
     def _on_silence_at_exit(self, ranks: Sequence[int], seconds: float) -> None:
         """After this rank has finished, others may work on without a limit, but not freeze."""

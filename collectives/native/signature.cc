@@ -119,7 +119,8 @@ std::string explain_disagreement(const Call& call, const std::vector<std::string
     // Different operations have nothing else worth comparing.
     if (key == "operation" || ++shown == kMostDifferencesShown) break;
   }
-  return text + "Every rank of a group must make the same calls in the same order.";
+  return text +
+         "Every rank of a group must make the same calls, and outside Sessions in the same order.";
 }
 
 std::string explain_objections(const Call& call, const std::vector<std::string>& objections,

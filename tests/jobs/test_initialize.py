@@ -51,7 +51,9 @@ def test_context_threads_repeats_and_restart():
                 devices.initialize(**arguments)
 
         from mpi4py import MPI
-        assert collectives.allreduce(1, "sum") == 3
+        # The process's first traced collective comes in a retrace.
+        step = tf.function(lambda shared: collectives.allreduce(1, "sum") if shared else 1)
+        assert (step(False), step(True)) == (1, 3)
         devices.shutdown()
         assert not devices.is_initialized()
 

@@ -72,9 +72,9 @@ def test_shapes_that_only_the_run_knows(session, rank, size):
 
 def test_barrier_waits_for_the_last_rank(session, rank, size, tmp_path):
     folder = collectives.broadcast_object(tmp_path)
-    barrier(name="gate")
+    gate = barrier(name="gate")
     (folder / str(rank)).touch()
-    session.run("gate")
+    session.run(gate)
     assert len(list(folder.iterdir())) == size
 
 
