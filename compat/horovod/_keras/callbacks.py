@@ -66,28 +66,33 @@ class MetricAverage(_Callback):
     def __init__(self, device: str = "") -> None:
         super().__init__()
         self.device = device
-        self._session_ops: dict[frozenset[str], tuple[dict[str, Any], Any]] = {}
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         if not logs:
             return
         values = {key: _as_array(value) for key, value in logs.items()}
-        if not in_session_graph():
-            logs.update({key: mean.numpy() for key, mean in _means_of(values).items()})
-            return
-        keys = frozenset(values)
-        if keys not in self._session_ops:
-            inputs = {k: tf.compat.v1.placeholder(v.dtype, v.shape) for k, v in values.items()}
-            with tf.name_scope("metric_average"):
-                self._session_ops[keys] = inputs, _means_of(inputs)
-        inputs, means = self._session_ops[keys]
-        logs.update(evaluated(means, {inputs[key]: values[key] for key in keys}))
+        logs.update(_means_beside_a_graph(values) if in_session_graph() else _means(values))
 
 
 @entry_point
-def _means_of(values: dict[str, Any]) -> Any:
+def _means(values: dict[str, Any]) -> dict[str, Any]:
     """As a dict, so that ranks which log different keys get an error."""
-    return collectives.allreduce(values, group=ready_group(hvd.global_process_set))
+    means = collectives.allreduce(values, group=ready_group(hvd.global_process_set))
+    return {key: mean.numpy() for key, mean in means.items()}
+
+
+def _means_beside_a_graph(values: dict[str, Any]) -> dict[str, Any]:
+    """Adds no ops, which would pile up from epoch to epoch."""
+    by_rank = hvd.allgather_object(values)
+    if any(theirs.keys() != values.keys() for theirs in by_rank):
+        keys = [sorted(theirs) for theirs in by_rank]
+        raise tf.errors.FailedPreconditionError(
+            None, None, f"The ranks log different metrics: {keys}. Log the same on all."
+        )
+    return {
+        key: np.mean([theirs[key] for theirs in by_rank], axis=0).astype(own.dtype)
+        for key, own in values.items()
+    }
 
 
 def _as_array(value: Any) -> Any:

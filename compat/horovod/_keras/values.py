@@ -36,7 +36,7 @@ def broadcast_global_variables(root_rank: int) -> None:
     evaluated(hvd.broadcast_global_variables(root_rank))
 
 
-def evaluated(result: Any, feed: dict[Any, Any] | None = None) -> Any:
+def evaluated(result: Any) -> Any:
     if not in_session_graph():
         return result
-    return tf.compat.v1.keras.backend.get_session().run(result, feed_dict=feed)
+    return tf.compat.v1.keras.backend.get_session().run(result)

@@ -27,6 +27,8 @@ class ProcessSet:
         self.ranks: list[int] | None = None
         self.mpi_comm: Any = None
         self._group: collectives.Group | None = None
+        self._parts = [self]
+        """The sets that were registered with this one, and are removed with it."""
         if is_communicator(ranks_or_comm):
             self.mpi_comm = ranks_or_comm
             return
@@ -85,7 +87,8 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     job = _with_dynamic_sets("remove_process_set")
     if not process_set.process_set_id:
         return False
-    _release(job.process_sets.pop(process_set.process_set_id))
+    for part in process_set._parts:
+        _release(job.process_sets.pop(part.process_set_id or 0))
     return True
 
 
@@ -114,10 +117,13 @@ def register(job: jobs.Job, process_set: ProcessSet) -> None:
         return
     own = _ranks_of(process_set.mpi_comm, job)
     parts = sorted({part for part in job.allgather(own) if part})
-    for part in parts:
-        if part == own:
-            process_set.ranks = list(own)
-        _add(job, process_set if part == own else ProcessSet(part))
+    if not parts:
+        raise ValueError("ProcessSet got MPI.COMM_NULL on every rank. Pass a communicator.")
+    own = own or parts[0]  # a rank that the split left out is an outsider to any part
+    process_set.ranks = list(own)
+    process_set._parts = [process_set if part == own else ProcessSet(part) for part in parts]
+    for each in process_set._parts:
+        _add(job, each)
 
 
 def reopen_groups(job: jobs.Job) -> None:

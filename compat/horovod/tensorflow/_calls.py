@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import wraps
 from typing import Any, TypeVar, cast
 
@@ -47,26 +47,45 @@ def ready_group(process_set: ProcessSet) -> collectives.Group | None:
     """The group of a set that is about to be used."""
     job = job_for_op()
     group = group_of(process_set)
-    if job.awaits_devices and group is None and not in_session_graph():
+    if job.awaits_devices and group is None:
         _follow_devices(job)
     return group
 
 
 def _follow_devices(job: jobs.Job) -> None:
-    """The transport opens at the first eager collective, and most scripts trace one before that.
+    """The transport opens at the first eager collective, and most scripts build a graph first.
 
     Every rank comes here at its first use of the global set, of whatever kind, so all meet.
     """
+    if in_session_graph() and job.context.backend == "cpu":
+        return  # there is nothing to follow, and a session's collectives do not wait for it
     job.awaits_devices = False
     if job.context.transport is None:
         with tf.init_scope():
-            collectives.barrier(name="first use")
+            collectives.allgather_object(None, name="first use")  # it makes no tensor
             if job.context.transport != "mpi":
                 reopen_groups(job)
+                if in_session_graph():
+                    _grow_memory()
+
+
+def _grow_memory() -> None:
+    """The vendor's ops start TensorFlow's devices before a `ConfigProto` can ask for this."""
+    for device in tf.config.get_visible_devices():
+        if device.device_type != "CPU":
+            with suppress(RuntimeError):  # they have started already
+                tf.config.experimental.set_memory_growth(device, True)
 
 
 def is_outsider(group: collectives.Group | None) -> bool:
     return group is not None and group.rank is None
+
+
+def not_a_member(process_set: ProcessSet) -> str:
+    return (
+        f"Rank {jobs.current().context.rank} is not in {process_set}, so it cannot join its "
+        "collectives. Guard the call with `if process_set.included():`."
+    )
 
 
 def as_outsider(values: Any, process_set: ProcessSet, keeps_rows: bool = True) -> Any:
@@ -74,10 +93,7 @@ def as_outsider(values: Any, process_set: ProcessSet, keeps_rows: bool = True) -
 
     All ranks may build the same graph, as long as only the members run that part.
     """
-    message = (
-        f"Rank {jobs.current().context.rank} is not in {process_set}, so it cannot join its "
-        "collectives. Guard the call with `if process_set.included():`."
-    )
+    message = not_a_member(process_set)
     if tf.executing_eagerly():
         raise tf.errors.InvalidArgumentError(None, None, message)
 

@@ -57,7 +57,7 @@ def gradient_options(
             f"gradient_predivide_factor={gradient_predivide_factor} needs op=hvd.Average."
         )
     if num_groups:
-        warnings.warn("num_groups= is deprecated. Pass groups=.", DeprecationWarning, 3)
+        warnings.warn("num_groups= is deprecated. Pass groups=.", DeprecationWarning, 5)
     if not (
         groups is None or isinstance(groups, list) or (isinstance(groups, int) and groups >= 0)
     ):

@@ -1,11 +1,10 @@
 """Sharing variables and Python objects."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import cloudpickle
-import numpy as np
 import tensorflow as tf
 
 import collectives
@@ -17,12 +16,11 @@ from ._calls import (
     as_outsider,
     checked_by_op,
     entry_point,
-    in_session_graph,
     is_outsider,
-    part_name,
+    not_a_member,
     ready_group,
 )
-from ._movement import allgather, as_root, broadcast
+from ._movement import as_root
 
 
 @entry_point
@@ -58,10 +56,11 @@ def broadcast_object(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """The `obj` of `root_rank`. It travels by cloudpickle, so the ranks must trust each other."""
+    """The `obj` of `root_rank`. It travels by cloudpickle, so the ranks must trust each other.
+
+    The object calls run at once, also beside a TensorFlow 1 graph, and need no session.
+    """
     is_root = jobs.current().context.rank == root_rank
-    if in_session_graph():
-        return broadcast_object_fn(root_rank, session, name, process_set)(obj)
     group = _group_of_member(process_set)
     with checked_by_op(ValueError):
         sent = _ByValue(obj if is_root else None)
@@ -75,22 +74,8 @@ def broadcast_object_fn(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Callable[[Any], Any]:
-    """A `broadcast_object` that adds its ops to the graph now, and none when it is called."""
-    is_root = jobs.current().context.rank == root_rank
-    if not in_session_graph():
-        return lambda obj: broadcast_object(obj, root_rank, session, name, process_set)
-    with _graph_of(session):
-        own = tf.compat.v1.placeholder(tf.uint8, [None])
-        name = name or "broadcast_object"
-        length = broadcast(tf.size(own), root_rank, f"{name}_length", process_set=process_set)
-        padded = tf.pad(own, [[0, length - tf.size(own)]])
-        shared = broadcast(padded, root_rank, name, process_set=process_set)
-
-    def broadcast_one(obj: Any) -> Any:
-        payload = evaluate(shared, session, {own: _as_bytes(obj) if is_root else []})
-        return obj if is_root else cloudpickle.loads(payload.tobytes())
-
-    return broadcast_one
+    """`broadcast_object`, as a function of the object alone."""
+    return partial(broadcast_object, root_rank=root_rank, process_set=process_set)
 
 
 @entry_point
@@ -102,28 +87,7 @@ def allgather_object(
 ) -> list[Any]:
     """Every rank's `obj`, in rank order."""
     jobs.current()
-    if not in_session_graph():
-        group = _group_of_member(process_set)
-        return collectives.allgather_object(_ByValue(obj), group=group)
-    with _graph_of(session):
-        own = tf.compat.v1.placeholder(tf.uint8, [None])
-        name = name or "allgather_object"
-        fetches = (
-            allgather(own, name, process_set=process_set),
-            allgather(tf.shape(own), part_name(name, "length"), process_set=process_set),
-        )
-    joined, lengths = evaluate(fetches, session, {own: _as_bytes(obj)})
-    return [cloudpickle.loads(part.tobytes()) for part in np.split(joined, lengths.cumsum()[:-1])]
-
-
-def evaluate(fetches: Any, session: Any, feed: dict[Any, Any] | None = None) -> Any:
-    session = session or tf.compat.v1.get_default_session()
-    if session is None:
-        raise ValueError(
-            "In a TensorFlow 1 graph, objects are sent by a session. Pass session=, or make the "
-            "call inside `with tf.compat.v1.Session():`."
-        )
-    return session.run(fetches, feed_dict=feed)
+    return collectives.allgather_object(_ByValue(obj), group=_group_of_member(process_set))
 
 
 class _ByValue:
@@ -142,15 +106,5 @@ class _ByValue:
 def _group_of_member(process_set: ProcessSet) -> collectives.Group | None:
     group = ready_group(process_set)
     if is_outsider(group):
-        as_outsider((), process_set)
+        raise tf.errors.InvalidArgumentError(None, None, not_a_member(process_set))
     return group
-
-
-def _as_bytes(obj: object) -> Any:
-    return np.frombuffer(cloudpickle.dumps(obj), np.uint8)
-
-
-@contextmanager
-def _graph_of(session: Any) -> Iterator[None]:
-    with getattr(session, "graph", tf.compat.v1.get_default_graph()).as_default():
-        yield

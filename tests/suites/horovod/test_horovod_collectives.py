@@ -1,0 +1,102 @@
+"""Where the layer does better than Horovod, or refuses. The job has nodes of 2 ranks and 1."""
+
+import json
+
+import horovod
+import horovod.keras
+import horovod.tensorflow as hvd
+import horovod.tensorflow.keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from horovod.tensorflow.data import compute_service
+from mpi4py import MPI
+
+
+def test_uneven_nodes(rank):
+    place = hvd.local_rank(), hvd.local_size(), hvd.cross_rank(), hvd.cross_size()
+    assert place == [(0, 2, 0, 2), (1, 2, 0, 1), (0, 1, 1, 2)][rank]
+    assert not hvd.is_homogeneous()
+
+
+def test_a_mean_does_not_overflow_on_the_way():
+    assert hvd.allreduce(tf.constant(100, tf.int8)) == 100
+    assert hvd.allreduce(tf.constant(2**60 + 1, tf.int64)) == 2**60 + 1
+    assert hvd.allreduce(tf.constant(60000.0), compression=hvd.Compression.fp16) == 60000
+
+
+def test_a_group_of_any_mixture(rank, size):
+    sparse = tf.IndexedSlices(tf.ones([1, 2]), tf.constant([rank]), tf.constant([size, 2]))
+    dense, rows, number = hvd.grouped_allreduce([tf.ones([5], tf.bfloat16), sparse, 2], op=hvd.Sum)
+    assert (dense.dtype, dense[0], number) == (tf.bfloat16, size, 2 * size)
+    np.testing.assert_array_equal(tf.convert_to_tensor(rows), np.ones([size, 2]))
+
+
+def test_names_in_another_order_are_an_error_and_not_a_wrong_sum(rank):
+    @tf.function
+    def step():
+        return hvd.allreduce(tf.constant(1.0), name="first" if rank else "second")
+
+    with pytest.raises(tf.errors.FailedPreconditionError, match="second"):
+        step()
+
+
+def test_a_mistake_on_one_rank_fails_the_call_on_all(rank, size):
+    with pytest.raises((tf.errors.InvalidArgumentError, tf.errors.FailedPreconditionError)):
+        hvd.broadcast(1.0, size if rank == 1 else 0)
+    with pytest.raises(TypeError, match="rank 1 cannot pickle"):
+        hvd.allgather_object((each for each in ()) if rank == 1 else None)
+    assert hvd.allgather_object(rank) == list(range(size))
+
+
+def test_sets_from_a_communicator_can_be_added_later(rank):
+    comm = MPI.COMM_WORLD.Split(0 if rank else MPI.UNDEFINED)
+    last_two = hvd.add_process_set(comm)
+    assert (last_two.ranks, last_two.included()) == ([1, 2], rank > 0)
+    if rank:
+        assert hvd.allreduce(rank, op=hvd.Sum, process_set=last_two) == 3
+    assert hvd.remove_process_set(last_two)
+    for _ in range(2):  # removing one part of a split removes all, on every rank
+        own_part = hvd.add_process_set(MPI.COMM_WORLD.Split(rank % 2))
+        assert hvd.allreduce(1, op=hvd.Sum, process_set=own_part) == 2 - rank % 2
+        assert hvd.remove_process_set(own_part)
+
+
+@pytest.mark.parametrize("ranks", [[], [0, 7], [0, 0]])
+def test_a_set_of_impossible_ranks(ranks):
+    with pytest.raises(ValueError, match="new_group"):
+        hvd.add_process_set(ranks)
+
+
+def test_the_timeline(tmp_path):
+    path = hvd.broadcast_object(tmp_path / "timeline.json")
+    hvd.start_timeline(str(path), mark_cycles=True)
+    tf.function(hvd.allreduce)(tf.ones([3]), name="recorded")
+    hvd.stop_timeline()
+    assert "recorded" in json.dumps(json.loads(path.read_text()))
+
+
+def subclass_a_state():
+    class State(hvd.elastic.TensorFlowKerasState):
+        pass
+
+    State(None, epoch=0)
+
+
+@pytest.mark.parametrize(
+    ("use", "name"),
+    [
+        (lambda: hvd.allreduce(1.0, op=hvd.Adasum), "Adasum"),
+        (lambda: hvd.DistributedGradientTape(tf.GradientTape(), op=hvd.Adasum), "Adasum"),
+        (lambda: horovod.keras.DistributedOptimizer(None, op=horovod.keras.Adasum), "Adasum"),
+        (lambda: horovod.run(print, np=2), "horovod.run"),
+        (lambda: hvd.elastic.run(print), "Elastic training .hvd.elastic.run"),
+        (subclass_a_state, "Elastic training .hvd.elastic.TensorFlowKerasState"),
+        (lambda: horovod.tensorflow.keras.elastic.KerasState(None), "Elastic training"),
+        (lambda: horovod.keras.elastic.CommitStateCallback(None), "Elastic training"),
+        (compute_service.TfDataServiceConfig, "tf.data service"),
+    ],
+)
+def test_refusals(use, name):
+    with pytest.raises(NotImplementedError, match=f"{name}.* is not supported by rankwise-horovod"):
+        use()

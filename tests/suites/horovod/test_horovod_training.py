@@ -1,0 +1,162 @@
+"""Where the layer's training wrappers do better than Horovod's, or differ between Kerases."""
+
+import horovod.tensorflow as hvd
+import horovod.tensorflow.keras as hvd_keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+keras = tf.keras
+IS_KERAS_3 = hasattr(keras, "ops")
+
+
+def line(optimizer):
+    """y = w * x, from w = 0."""
+    dense = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+    model = keras.Sequential([keras.Input([1]), dense])
+    model.compile(optimizer, "mse")
+    return model
+
+
+def weight_of(model):
+    return model.get_weights()[0].item()
+
+
+def test_applying_gradients_reduces_them_with_the_op_asked_for(rank, size):
+    weight, optimizer = tf.Variable(0.0), keras.optimizers.SGD(1.0)
+    optimizer.apply_gradients([(tf.constant(0.0), weight)])
+    optimizer = hvd.DistributedOptimizer(optimizer, op=hvd.Sum)
+    optimizer.apply_gradients([(tf.constant(rank + 1.0), weight)])
+    assert (weight.numpy(), optimizer.iterations.numpy()) == (-size * (size + 1) / 2, 2)
+
+
+@pytest.mark.skipif(IS_KERAS_3, reason="Keras 3 has no such methods")
+@pytest.mark.parametrize("is_legacy", [False, True])
+def test_keras_2_s_own_gradients_are_reduced_before_clipping(is_legacy, rank, size):
+    kinds = keras.optimizers.legacy if is_legacy else keras.optimizers
+    weight, optimizer = tf.Variable(0.0), hvd.DistributedOptimizer(kinds.SGD(1.0), op=hvd.Sum)
+    [(gradient, _)] = optimizer._compute_gradients(lambda: weight * (rank + 1), [weight])
+    assert gradient == size * (size + 1) / 2
+    optimizer.apply_gradients([(tf.minimum(gradient, 4.0), weight)])
+    optimizer.minimize(lambda: weight * 1.0, [weight])
+    assert weight.numpy() == -4 - size
+
+
+def test_a_tape_s_local_source_stays_local_in_the_optimizer(rank, size):
+    own, shared = tf.Variable(0.0), tf.Variable(0.0)
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0))
+    with hvd.DistributedGradientTape(tf.GradientTape(), scale_local_gradients=False) as tape:
+        loss = (own + shared) * rank
+    tape.register_local_source(own)
+    optimizer.apply_gradients(zip(tape.gradient(loss, [own, shared]), [own, shared], strict=True))
+    assert (own.numpy(), shared.numpy()) == (-rank, -(size - 1) / 2)
+
+
+def test_passes_take_sparse_and_missing_gradients(rank, size):
+    table, unused = tf.Variable(tf.zeros([size])), tf.Variable(0.0)
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0), backward_passes_per_step=2)
+    for _ in range(2):
+        row = tf.IndexedSlices(tf.constant([float(size)]), tf.constant([rank]), [size])
+        optimizer.apply_gradients([(row, table), (None, unused)])
+    np.testing.assert_array_equal(table, [-2] * size)
+
+
+def test_an_overflow_on_one_rank_makes_all_skip_the_step(rank):
+    inner = hvd_keras.DistributedOptimizer(keras.optimizers.SGD(0.25))
+    model = line(keras.mixed_precision.LossScaleOptimizer(inner))
+    targets = np.float32([[np.inf if rank == 1 else 1], [1]])
+    model.fit(np.ones([2, 1], "float32"), targets, batch_size=1, shuffle=False, verbose=0)
+    assert weight_of(model) == 0.5
+
+
+@pytest.mark.parametrize("wraps", ["tape", "optimizer", "both"])
+def test_traced_steps_go_on_after_a_rank_has_joined(wraps, rank, size):
+    weight, optimizer = tf.Variable(0.0), keras.optimizers.SGD(1.0)
+    optimizer = optimizer if wraps == "tape" else hvd.DistributedOptimizer(optimizer)
+
+    @tf.function
+    def step():
+        with tf.GradientTape() as tape:
+            loss = weight * size
+        tape = tape if wraps == "optimizer" else hvd.DistributedGradientTape(tape)
+        optimizer.apply_gradients([(tape.gradient(loss, weight), weight)])
+
+    for _ in range(rank + 1):
+        step()
+    hvd.join()
+    assert weight.numpy() == -sum(size - done for done in range(rank + 1))
+
+
+def test_a_loaded_model_keeps_its_optimizer_s_state(rank, size, tmp_path):
+    x, y = np.ones([1, 1], "float32"), np.float32([[rank]])
+    model = line(hvd_keras.DistributedOptimizer(keras.optimizers.Adam(0.1)))
+    model.fit(x, y, epochs=2, verbose=0)
+    model.save(path := str(tmp_path / "model.keras"))
+    loaded = hvd_keras.load_model(path)
+    for each in (model, loaded):
+        each.fit(x, y, epochs=2, verbose=0)
+    assert hvd.allgather_object(weight_of(loaded)) == [weight_of(model)] * size
+    assert type(keras.models.load_model(path).optimizer) is keras.optimizers.Adam
+
+
+def test_batch_normalisation_is_exact_for_unequal_batches_and_can_be_loaded(rank, size, tmp_path):
+    model = keras.Sequential([keras.Input([1]), hvd.SyncBatchNormalization(momentum=0.0)])
+    model.save(path := str(tmp_path / "model.keras"))
+    model = hvd_keras.load_model(path)
+    model(tf.fill([rank + 1, 1], float(rank)), training=True)
+    samples = np.repeat(np.arange(size), np.arange(size) + 1)
+    np.testing.assert_allclose(model.get_weights()[2:], [[samples.mean()], [samples.var()]], 1e-5)
+
+
+def test_momentum_that_is_a_plain_number_is_corrected_too():
+    model = line(keras.optimizers.SGD(0.1, momentum=0.5))
+    halving = hvd_keras.callbacks.LearningRateScheduleCallback(0.1, 0.5)
+    model.fit(*np.ones([2, 1, 1], "float32"), epochs=2, verbose=0, callbacks=[halving])
+    first = 0.1 * 2
+    assert weight_of(model) == pytest.approx(first + first * 0.5 / 2 + 0.05 * 2 * (1 - first))
+
+
+@pytest.mark.parametrize(
+    ("rate", "callback", "message"),
+    [
+        (
+            keras.optimizers.schedules.CosineDecay(0.1, 9),
+            lambda: hvd_keras.callbacks.LearningRateWarmupCallback(0.1),
+            "a schedule computes",
+        ),
+        (0.1, lambda: hvd_keras.callbacks.LearningRateWarmupCallback(0.1), "steps_per_epoch"),
+        (0.1, hvd_keras.callbacks.BestModelCheckpoint, "Set its filepath"),
+    ],
+)
+def test_callbacks_that_cannot_work_say_why(rate, callback, message):
+    of_unknown_length = tf.data.Dataset.from_tensors(([[1.0]], [[1.0]])).filter(lambda x, y: True)
+    with pytest.raises(ValueError, match=message):
+        line(keras.optimizers.SGD(rate)).fit(of_unknown_length, verbose=0, callbacks=[callback()])
+
+
+def test_metrics_with_other_keys_are_not_averaged_together(rank):
+    with pytest.raises(tf.errors.FailedPreconditionError, match="recall"):
+        hvd_keras.callbacks.MetricAverageCallback().on_epoch_end(
+            0, {"loss" if rank else "recall": 1}
+        )
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+def test_a_session_with_local_unused_and_reordered_variables(passes, rank, size):
+    v1 = tf.compat.v1
+    with tf.Graph().as_default(), v1.Session() as session:
+        first, second, own, unused = variables = [
+            v1.get_variable(n, initializer=0.0) for n in "abcd"
+        ]
+        optimizer = v1.train.GradientDescentOptimizer(1 / passes)
+        optimizer = hvd.DistributedOptimizer(optimizer, backward_passes_per_step=passes)
+        optimizer.register_local_var(own)
+        loss = (first + 10 * second + size * own) * rank
+        train = optimizer.minimize(loss, var_list=variables[::-1] if rank else variables)
+        session.run([v1.global_variables_initializer(), v1.local_variables_initializer()])
+        for _ in range(passes):
+            session.run(train)
+        mean = (size - 1) / 2
+        assert session.run([first, second, own, unused]) == pytest.approx(
+            [-mean, -10 * mean, -rank, 0]
+        )
