@@ -209,7 +209,7 @@ def saving_the_best():
             callbacks=[hvd_keras.callbacks.MetricAverageCallback(), worsening, best],
             epochs=3,
         )[0]
-        return unset, last, keras.models.load_model(best.filepath).get_weights()
+        return unset, last, keras.models.load_model(best.filepath, compile=False).get_weights()
 
 
 for module in (hvd_keras, standalone):

@@ -35,7 +35,8 @@ def test_applying_gradients_reduces_them_with_the_op_asked_for(rank, size):
 def test_keras_2_s_own_gradients_are_reduced_before_clipping(is_legacy, rank, size):
     kinds = keras.optimizers.legacy if is_legacy else keras.optimizers
     weight, optimizer = tf.Variable(0.0), hvd.DistributedOptimizer(kinds.SGD(1.0), op=hvd.Sum)
-    [(gradient, _)] = optimizer._compute_gradients(lambda: weight * (rank + 1), [weight])
+    compute = optimizer._compute_gradients if is_legacy else optimizer.compute_gradients
+    [(gradient, _)] = compute(lambda: weight * (rank + 1), [weight])
     assert gradient == size * (size + 1) / 2
     optimizer.apply_gradients([(tf.minimum(gradient, 4.0), weight)])
     optimizer.minimize(lambda: weight * 1.0, [weight])
