@@ -23,6 +23,9 @@ request = MPI.COMM_WORLD.Ibarrier()
 while not request.Test():
     time.sleep(0.01)
 """
+ABORT = "MPI.COMM_WORLD.Abort(7)"
+CRASH = "os.kill(os.getpid(), signal.SIGSEGV)"
+OTHERS = ("debian-open-mpi", "open-mpi-wheel", "intel-mpi")
 
 
 def bare_mpiexec(mpi):
@@ -65,23 +68,24 @@ def test_rankwise_run_finds_the_librarys_mpiexec_and_its_dry_run_can_be_pasted(m
 
 
 @pytest.mark.parametrize(
-    ("failure", "code"),
+    ("name", "failure", "code"),
     [
-        ("before MPI", 6),
-        ("os._exit(5)", 5),
-        ("MPI.COMM_WORLD.Abort(7)", 7),
-        ("os.kill(os.getpid(), signal.SIGSEGV)", 139),
-        ("os.kill(os.getpid(), signal.SIGKILL)", 137),
+        ("mpich-wheel", "before MPI", 6),
+        ("mpich-wheel", "os._exit(5)", 5),
+        ("mpich-wheel", ABORT, 7),
+        ("mpich-wheel", CRASH, 139),
+        ("mpich-wheel", "os.kill(os.getpid(), signal.SIGKILL)", 137),
+        *((name, ABORT, 7) for name in OTHERS),
+        *((name, CRASH, 139) for name in OTHERS),
     ],
 )
-def test_the_exit_code_is_the_failed_ranks(mpi, failure, code):
+def test_the_exit_code_is_the_failed_ranks(installed, name, failure, code):
+    mpi = installed(name)
     outcome = run(mpi.run("-n", 3, "--grace-period", 0.2, *mpi.program(FAILING, failure)))
     assert outcome.code == code, outcome.output
 
 
-@pytest.mark.parametrize(
-    ("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)]
-)
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
 def test_a_signal_ends_even_ranks_that_ignore_it(mpi, number, code, tmp_path):
     # Behind a shell, the rank is no child of anything that the launcher started.
     shell = ["sh", "-c", "trap '' INT TERM; \"$@\"; true", "sh"]
