@@ -30,7 +30,9 @@ def recorded(script):
 
 
 def record(script, seen):
-    lines = [f"{json.dumps(name)}: {json.dumps(_without_texts(each))}" for name, each in seen.items()]
+    lines = [
+        f"{json.dumps(name)}: {json.dumps(_without_texts(each))}" for name, each in seen.items()
+    ]
     (SCRIPTS / f"{script}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
