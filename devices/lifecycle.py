@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 from . import exits, registry, workers
 from .context import Context
 from .errors import ConfigurationError
-from .joining import join
 from .launchers import own_launch
 from .selection import canonical_name
 from .session import Session
 from .settings import read_settings
+from .startup import start_session
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -63,7 +63,7 @@ def initialize(
         if _session is not None:
             _check_repeat(_session, arguments, pin, comm)
             return _session.context
-        _session = join(comm, arguments, bool(pin))
+        _session = start_session(comm, arguments, bool(pin))
         _context = _session.context
         workers.mark_children(_context, is_launched=own_launch() is not None)
         atexit.register(_shutdown_at_exit)

@@ -62,6 +62,10 @@ class CudaBackend(Backend):
             unshareable=exclusive if any(gpu.is_exclusive for gpu in offered) else "",
         )
 
+    def environment_before_mpi(self, device: Device) -> dict[str, str]:
+        """A CUDA-aware MPI starts the driver, which reads the mask only once."""
+        return {MASK: str(device.uuid)} if self._involves_mig else {}
+
     def pin(self, seat: Seat) -> Device | Verdict:
         uuid = str(seat.device.uuid)
         if self._involves_mig:

@@ -10,7 +10,7 @@ ONECCL = {"RANKWISE_TRANSPORT": "oneccl", "LD_LIBRARY_PATH": ""}
 
 def test_rankwise_run_finds_intels_mpiexec():
     script = """
-        from rankwise.mpiexec import find_mpiexec
+        from rankwise.run.mpiexec import find_mpiexec
 
         print(*find_mpiexec())
     """

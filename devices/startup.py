@@ -1,4 +1,4 @@
-"""Joins the job: what must happen before MPI starts, the session, and a look back at the launch."""
+"""Around a session's start: what must happen before MPI, and a look back at the launch."""
 
 import os
 import sys
@@ -29,7 +29,7 @@ class ChoosesBeforeMpi(Protocol):
         """The variables that give `device` to this process. Called after `probe`."""
 
 
-def join(comm: "Intracomm | None", arguments: Mapping[str, object], pin: bool) -> Session:
+def start_session(comm: "Intracomm | None", arguments: Mapping[str, object], pin: bool) -> Session:
     launch = own_launch()
     early: Mapping[str, str] = {}
     if launch and pin and not _mpi_has_started():
