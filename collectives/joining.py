@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from . import by_name, order
-from .groups import Group, Link
+from .groups import Group, Link, link_of
 from .launch import launch, ready_link
 from .objects import exchange
 from .plans import HEADER_BYTES, Plan, Signature, stand_in_for
@@ -22,7 +22,8 @@ def join(*, group: Group | None = None) -> tf.Tensor:
     Meanwhile this rank brings zeros to the others' dense allreduces, so a mean still divides by all
     ranks. Their other collectives raise.
     """
-    link = ready_link(group)
+    # After `pin=False`, ranks that only run graphs would not come to settle on a transport.
+    link = link_of(group) if link_of(group).has_traced else ready_link(group)
     if tf.executing_eagerly():
         return _join(link)
     if by_name.is_building():

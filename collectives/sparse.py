@@ -35,7 +35,8 @@ def _shape_witness(dense_shape: tf.Tensor | None) -> tf.Tensor:
     """An empty tensor whose shape holds `dense_shape`, which the ranks so have to agree on."""
     if dense_shape is None:
         return tf.zeros([0])
-    return tf.zeros(tf.concat([tf.zeros([1], dense_shape.dtype), dense_shape], 0))
+    lengths = tf.convert_to_tensor(dense_shape)  # tf.IndexedSlices accepts a list
+    return tf.zeros(tf.concat([tf.zeros([1], lengths.dtype), lengths], 0))
 
 
 def _to_wire(values: tf.Tensor, whole: Plan) -> tf.Tensor:

@@ -296,6 +296,7 @@ void Channel::allgather(Call& call) {
     if (input.shape.empty()) input.shape = {1};
     own_rows.push_back(input.shape[0]);
   }
+  if (tensors == 1 && !call.plan.uses_vendor()) return allgather_one_on_host(call);
   const Shape all_rows = open_with_numbers(call, own_rows, "");
 
   for (size_t index = 0; index < tensors; ++index) {
@@ -308,6 +309,27 @@ void Channel::allgather(Call& call) {
     carry(call, &HostCollectives::allgather, &TransportTable::allgather,
           transfer_of(call, &buffer, 1, nullptr, counts.data()));
   }
+}
+
+// Each rank's rows ride in the opening, behind their number, if they fit there on all ranks.
+void Channel::allgather_one_on_host(Call& call) {
+  const Tensor& input = call.inputs[0];
+  const size_t room = opening_.payload_capacity() - sizeof(int64_t);
+  opening_.hold(call, "", [&](std::byte* to) {
+    std::memcpy(to, input.shape.data(), sizeof(int64_t));
+    if (input.bytes() <= room) copy(to + sizeof(int64_t), input.data, input.bytes());
+  });
+  Shape rows(fabric_->size);
+  for (int peer = 0; peer < fabric_->size; ++peer)
+    std::memcpy(&rows[peer], opening_.payload(peer), sizeof(int64_t));
+
+  const Buffer buffer = as_bytes(input, call.allocate(0, with_rows(input.shape, sum(rows))));
+  const Sizes counts = times(rows, row_bytes(input));
+  if (*std::max_element(counts.begin(), counts.end()) > room)
+    return host_.allgather(transfer_of(call, &buffer, 1, nullptr, counts.data()));
+  std::byte* to = buffer.recv;
+  for (int peer = 0; peer < fabric_->size; to += counts[peer++])
+    copy(to, opening_.payload(peer) + sizeof(int64_t), counts[peer]);
 }
 
 void Channel::alltoall(Call& call) {

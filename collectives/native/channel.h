@@ -39,6 +39,7 @@ class Channel {
   void reducescatter(Call& call);
   void broadcast(Call& call);
   void allgather(Call& call);
+  void allgather_one_on_host(Call& call);
   void alltoall(Call& call);
   void join(Call& call);
   void allreduce_in_stages(Call& call, const Transfer& transfer);

@@ -33,6 +33,11 @@ def examine(
     report = _survey(ranks, seconds)
     report.launcher = launch.launcher.name if launch else None
     report.versions = installed_versions()
+    if {"horovod", "rankwise-horovod"} <= report.versions.keys():
+        report.problems.append(
+            "Horovod and rankwise-horovod are both installed, and share the folder `horovod`. Run "
+            "`pip uninstall horovod rankwise-horovod`, and then `pip install ./compat`."
+        )
     report.warnings += dict.fromkeys(str(each) for each in shadows if each.is_source_tree)
     report.problems += [str(each) for each in shadows if not each.is_source_tree]
     tensorflow_works = _check_tensorflow(report, seconds)

@@ -65,6 +65,12 @@ def test_context_threads_repeats_and_restart():
         assert (world.device.kind, world.transport) == ("cpu", "mpi")
         half.send("mine", half.rank)
         assert pending.wait() == "mine"
+        devices.shutdown()
+
+        devices.initialize(pin=False)
+        count = tf.function(lambda: collectives.allreduce(1, "sum"))
+        assert [count() for _ in range(rank + 1)] == [3, 2, 1][: rank + 1]
+        assert collectives.join() == 2
     """
     output = run_script(3, script, env=several_nodes(2)).succeeded()
     assert output.count("3 ranks on 2 nodes") == 1

@@ -182,6 +182,11 @@ def test_sparse_stays_sparse(op, dtype, wrap, rank, size):
     assert_same(dense, np.float32(size if op == "sum" else 1), roundings=2)
 
 
+def test_sparse_with_a_list_for_its_shape(size):
+    result = allreduce(tf.IndexedSlices(tf.ones([1, 2]), tf.constant([1]), [2, 2]), "sum")
+    assert_same(tf.convert_to_tensor(result), np.float32([[0, 0], [size, size]]))
+
+
 @pytest.mark.parametrize("compression", [None, "float16"])
 def test_sparse_with_scales(compression, rank, size):
     result = allreduce(slices_of(rank), "sum", compression=compression, prescale=2, postscale=3)

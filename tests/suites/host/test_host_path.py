@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 from support.answers import assert_same
 
-from collectives import allreduce, core
+from collectives import allgather, allreduce, core
 
 
 @pytest.mark.parametrize("length", [3, 700_001])
@@ -26,6 +26,12 @@ def test_subnormals_survive_on_tensorflows_threads(length, call, size):
 def test_a_nan_on_any_rank_wins(op, rank, size):
     own = np.where(np.arange(size) == rank, np.nan, 1.0)
     assert np.isnan(allreduce(own, op)).all()
+
+
+def test_allgathers_around_the_size_that_rides_in_the_opening(rank, size):
+    for length in range(0, 9000, 101):
+        parts = [np.full(length >> peer, peer + 1, np.uint8) for peer in range(size)]
+        assert_same(allgather(parts[rank]), np.concatenate(parts))
 
 
 def test_no_python_runs_in_a_graph(peers):
