@@ -35,7 +35,7 @@ with two_hosts() as per_host:
     plans = {
         **{name: (name, per_host(2), cases) for name, cases in large_cases.items()},
         **{f"{n} {k}+{k}": (n, per_host(k), small) for n in ("rankwise", "mpi4py") for k in (1, 2)},
-        "one node": ("rankwise", on_this_machine(2), small),
+        **{f"one node of {n}": ("rankwise", on_this_machine(n), small) for n in (2, 4)},
     }
     jobs = {
         name: Job("allreduce", contender, launcher, {"seconds": options.seconds, "cases": cases})
@@ -59,11 +59,12 @@ def transfer_row(name: str, case: str) -> list[str]:
     ]
 
 
-def latency_row(layout: str) -> list[str]:
+def latency_row(layout: str, on_one_node: int) -> list[str]:
     ours, raw, local = (
         median_seconds(rounds, job, "4 B")
-        for job in (f"rankwise {layout}", f"mpi4py {layout}", "one node")
+        for job in (f"rankwise {layout}", f"mpi4py {layout}", f"one node of {on_one_node}")
     )
+    layout += f", against {on_one_node} on one node"
     return [layout, *(f"{t * 1e6:,.0f}" for t in (ours, raw, local)), f"{ours / (raw + local):.2f}"]
 
 
@@ -88,5 +89,5 @@ show(
         "Rankwise on one node, µs",
         "over their sum",
     ],
-    [latency_row("1+1"), latency_row("2+2")],
+    [latency_row("1+1", 2), latency_row("2+2", 4), latency_row("2+2", 2)],
 )

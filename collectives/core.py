@@ -12,7 +12,8 @@ from devices.stalls import Activity, Cause, Unfinished
 from .transport import ERROR_BYTES, Table, address_of_function, call_native
 
 # A wait spins this long before it sleeps, since waking takes some 50 microseconds. Where ranks
-# share cores, spinning delays the very rank that is being waited for.
+# share cores, spinning delays the very rank that is being waited for. That does not hold for
+# MPI, which moves a message only while it is polled, and cannot wake a sleeper.
 SPIN_SECONDS = 500e-6
 CROWDED_SPIN_SECONDS = 20e-6
 
@@ -85,7 +86,7 @@ class Channel:
             team.rank,
             team.size,
             (c_int32 * team.size)(*(member.rank for member in team.members)),
-            CROWDED_SPIN_SECONDS if team.crowded else SPIN_SECONDS,
+            CROWDED_SPIN_SECONDS if team.crowded and window else SPIN_SECONDS,
         )
         self._id = c_uint64()
         self.host_table = Table()

@@ -69,11 +69,13 @@ def _start(settings: Settings) -> None:
     """MPI waits here for every rank. mpi4py would hold the GIL meanwhile, and so stop the watch."""
     from mpi4py import MPI
 
+    wish = mpi4py.rc.thread_level if mpi4py.rc.threads else "single"
+    level = getattr(MPI, f"THREAD_{wish.upper()}", MPI.THREAD_MULTIPLE)
     steps = Steps()
     with closing(Watch(settings)) as watch, steps.waiting(INITIALIZE):
         watch.add((), [0], 0, steps)
         start = ctypes.CDLL(MPI.__file__).MPI_Init_thread
-        if code := start(None, None, MPI.THREAD_MULTIPLE, ctypes.byref(ctypes.c_int())):
+        if code := start(None, None, level, ctypes.byref(ctypes.c_int())):
             raise ConfigurationError(f"{library_name()} failed to start, with error code {code}.")
     for comm in (MPI.COMM_WORLD, MPI.COMM_SELF):
         comm.Set_errhandler(MPI.ERRORS_RETURN)  # as mpi4py does, to raise exceptions

@@ -165,6 +165,17 @@ def test_a_rank_that_never_initializes(job, first):
     assert "devices.initialize() has waited 2 s for the other ranks" in output
 
 
+def test_a_timeout_when_mpi_allows_one_thread_at_a_time(job):
+    script = """
+        import time, collectives, devices
+        time.sleep(600 * devices.initialize(pin=False).rank)
+        collectives.new_group([0, 1])
+    """
+    output = job(2, script, start="", RANKWISE_TIMEOUT="6", MPI4PY_RC_THREAD_LEVEL="serialized")
+    assert output.failed().count("reports cannot name missing ranks") == 1
+    assert "has waited 6 s for the other ranks" in output.output
+
+
 def test_a_rank_that_hangs_inside_initialize(job):
     script = """
         import os, time, devices
