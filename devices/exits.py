@@ -57,7 +57,8 @@ def abort_at_exit(exit_code: int = 1) -> None:
 def abort_after(seconds: float) -> None:
     timer = threading.Timer(seconds, abort)
     timer.daemon = True
-    timer.start()
+    with suppress(RuntimeError):  # Python is exiting already
+        timer.start()
 
 
 def abort() -> NoReturn:
@@ -103,12 +104,16 @@ class _Exit(SystemExit):
 
     def __getattribute__(self, name: str) -> Any:
         value = super().__getattribute__(name)
-        if name == "code" and sys._getframe().f_back is None and value not in (None, 0):
+        if name == "code" and sys._getframe().f_back is None and (status := _status_of(value)):
             if not is_failing() and _running_mpi():
                 _say(f"called sys.exit({value!r})")
                 abort_after(GRACE_SECONDS)  # Python first waits for the script's threads and hooks
-            abort_at_exit(value % 256 if isinstance(value, int) else 1)
+            abort_at_exit(status)
         return value
+
+
+def _status_of(code: object) -> int:
+    return code % 256 if isinstance(code, int) else int(code is not None)
 
 
 def _noting_the_code(plain_exit: Callable[[Any], NoReturn]) -> Callable[..., NoReturn]:

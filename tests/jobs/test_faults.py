@@ -144,15 +144,6 @@ def test_a_link_that_is_cut_in_a_transfer(job):
     assert re.search(r"'gradients' has waited 15 s for ranks? [\d-]+", output), output
 
 
-def test_a_vendor_call_that_never_returns(job):
-    script = """
-        rig.set_value("hold_until_matmuls", 10**9)
-        collectives.allreduce(1.0, name="held").numpy()
-    """
-    output = job(2, script, "cuda", RANKWISE_TIMEOUT="15").failed()
-    assert output.count("rankwise: error: allreduce 'held' has waited 15 s in mid-transfer") == 1
-
-
 @pytest.mark.parametrize("first", ["", "from mpi4py import MPI"], ids=["MPI_Init", "meeting"])
 def test_a_rank_that_never_initializes(job, first):
     script = f"""

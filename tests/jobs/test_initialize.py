@@ -1,8 +1,8 @@
 import os
-from pathlib import Path
 
 import pytest
 from support.jobs import run_script, several_nodes, with_entry_points
+from support.leftovers import lasting, named_windows
 
 
 def test_importing_starts_nothing():
@@ -122,22 +122,28 @@ def test_a_launched_process_never_trains_alone(env, message):
     assert message in run_script(None, "import devices; devices.initialize()", env=env).failed()
 
 
-def test_without_shared_memory_all_ranks_use_mpi_and_say_so_once():
+def test_the_fallbacks_for_shared_memory():
     script = """
-        import resource
-        from mpi4py import MPI
+        import os, pathlib, resource
+        from types import SimpleNamespace
+        from unittest import mock
         import collectives, devices
+        from collectives import window
 
-        if MPI.COMM_WORLD.rank == 0:  # the window's file then cannot grow, as on a full /dev/shm
+        # As between containers, where another rank's process id means nothing.
+        with mock.patch.object(window, "os", SimpleNamespace(**vars(os) | {"getpid": int})):
+            rank = devices.initialize().rank
+        assert "shared memory" in collectives.route("float32")
+        assert "/dev/shm/rankwise-" in pathlib.Path("/proc/self/maps").read_text()
+        assert collectives.allreduce(1, "sum") == 2
+        devices.shutdown()
+
+        if rank == 0:  # the window's file then cannot grow, as on a full /dev/shm
             resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, resource.RLIM_INFINITY))
         devices.initialize()
         assert "MPICH" in collectives.route("float32")
         assert collectives.allreduce(1, "sum") == 2
     """
-    before = windows()
+    before = named_windows()
     assert run_script(2, script).succeeded().count("Shared memory is not available") == 1
-    assert windows() <= before
-
-
-def windows():
-    return set(Path("/dev/shm").glob("rankwise-*"))
+    assert not lasting(named_windows() - before)

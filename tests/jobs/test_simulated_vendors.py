@@ -5,7 +5,7 @@ The simulated XPU needs the real oneCCL, so it is in tests/vendor_libraries.
 
 import pytest
 from simulator import rig
-from support.jobs import TESTS, run_python, run_suite
+from support.jobs import TESTS, run_python, run_script, run_suite
 
 
 @pytest.mark.parametrize(
@@ -38,3 +38,24 @@ def test_the_check_for_real_gpus_works_on_the_simulator(tmp_path):
     script = TESTS / "hardware" / "nccl_rank.py"
     output = run_python(3, script, "driver", env=rig.machine(tmp_path, "cuda")).succeeded()
     assert output.count("is right on") == 3
+
+
+@pytest.mark.parametrize(
+    "vendor",
+    [
+        pytest.param("cuda", marks=pytest.mark.once),
+        pytest.param("gaudi", marks=rig.needs_tensorflow_2_15),
+    ],
+)
+def test_a_vendor_call_that_never_returns(vendor, tmp_path):
+    script = """
+        import collectives
+        from simulator import rig
+
+        rig.initialize()
+        rig.set_value("hold_until_matmuls", 10**9)
+        collectives.allreduce(1.0, name="held").numpy()
+    """
+    env = rig.machine(tmp_path, vendor) | {"RANKWISE_TIMEOUT": "15"}
+    output = run_script(2, script, env=env).failed()
+    assert output.count("rankwise: error: allreduce 'held' has waited 15 s in mid-transfer") == 1

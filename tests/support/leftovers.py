@@ -21,6 +21,14 @@ def named_windows():
     return set(Path("/dev/shm").glob("rankwise-*"))
 
 
+def lasting(windows, patience=10):
+    """Those that stay. A job that runs beside this test may have one for a moment."""
+    deadline = time.monotonic() + patience
+    while (windows := windows & named_windows()) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return windows
+
+
 @contextmanager
 def nothing_left_behind(script, patience=15):
     before = named_windows()
@@ -30,7 +38,7 @@ def nothing_left_behind(script, patience=15):
         while processes_running(script) and time.monotonic() < deadline:
             time.sleep(0.05)
         assert not processes_running(script)
-        assert named_windows() <= before
+        assert not lasting(named_windows() - before)
     finally:
         for pid in processes_running(script):
             with suppress(ProcessLookupError):

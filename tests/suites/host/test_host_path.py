@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 from support.answers import assert_same
 
-from collectives import allgather, allreduce, core
+from collectives import allgather, allreduce, core, route
 
 
 @pytest.mark.parametrize("length", [3, 700_001])
@@ -61,9 +61,9 @@ def test_idle_results_stay_under_the_cap(peers):
     assert 128 << 20 < core.library().rankwise_idle_pool_bytes() <= 256 << 20
 
 
-def test_the_window_is_small_and_has_no_name(size):
-    maps = [
-        line for line in Path("/proc/self/maps").read_text().splitlines() if "/rankwise-" in line
-    ]
-    assert all(line.endswith("(deleted)") for line in maps if "/dev/shm" in line)
+def test_the_window_is_small_private_and_has_no_name(size):
+    files = [each for each in Path("/proc/self/fd").iterdir() if each.exists()]
+    windows = [each.stat() for each in files if str(each.readlink()).startswith("/dev/shm/#")]
+    assert bool(windows) == (size > 1 and "shared memory" in route("float32"))
+    assert all((each.st_mode & 0o777, each.st_nlink) == (0o600, 0) for each in windows)
     assert all(core.window_bytes(ranks) <= 17 << 20 for ranks in range(1, 257))
