@@ -18,7 +18,8 @@ from support.jobs import TESTS, run_python, run_script, run_suite
 )
 def test_contract_and_fit(vendor, ranks, tmp_path):
     env = rig.machine(tmp_path, vendor, "A:x,A:x,A:x,A:x")
-    suites = ["device", "contract"] + ["order"] * (ranks == 2)
+    # test_hierarchy.py runs the contract at 4 ranks.
+    suites = ["device"] + ["contract", "order"] * (ranks == 2)
     select = "not 500_runs and not test_control_flow"  # slow here, and no different
     output = run_suite(ranks, *suites, select=select, env=env).succeeded()
     assert "rankwise: warning" not in output
