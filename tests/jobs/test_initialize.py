@@ -73,7 +73,7 @@ def test_context_threads_repeats_and_restart():
         assert collectives.join() == 2
     """
     output = run_script(3, script, env=several_nodes(2)).succeeded()
-    assert output.count("3 ranks on 2 nodes") == 1
+    assert output.count("3 ranks on 2 nodes") == 2, "once for each time that all initialize"
 
 
 def test_one_ranks_mistake_is_an_error_on_all():

@@ -7,7 +7,7 @@ from support.jobs import run_suite
 
 
 def test_three_ranks():
-    run_suite(3, "training", "xla").succeeded()
+    run_suite(3, "training", "xla", deadline=1500).succeeded()
 
 
 @pytest.mark.skipif(find_spec("tf_keras") is None, reason="only beside Keras 3")

@@ -22,7 +22,9 @@ struct PciInfo {
 }  // namespace
 
 SIM_EXPORT int nvmlInitWithFlags(unsigned) {
-  const int error = std::stoi(env("SIM_NVML_ERROR", "0"));
+  // It stays loaded in a test process that goes on to simulate another vendor's machine.
+  const char* const usual = env("SIM_VENDOR") == "cuda" ? "0" : "12";  // library not found
+  const int error = std::stoi(env("SIM_NVML_ERROR", usual));
   users += !error;
   return error;
 }
