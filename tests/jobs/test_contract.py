@@ -11,7 +11,7 @@ def test_one_rank_needs_no_mpi_library():
     assert "1 rank on 1 node" in output
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 4])
+@pytest.mark.parametrize("ranks", [2, 3, pytest.param(4, marks=pytest.mark.once)])
 def test_shared_memory(ranks):
     suites = ["contract", "host"] + ["order"] * (ranks == 2)
     assert "mpi (shared memory" in run_suite(ranks, *suites).succeeded()
