@@ -5,11 +5,12 @@ from ctypes import POINTER, byref, c_bool, c_char, c_double, c_int32, c_size_t, 
 from functools import cache
 from pathlib import Path
 
-from devices import ConfigurationError, Team
+from devices import ConfigurationError
 from devices.hierarchy import NodeLayout
+from devices.mpi_team import MpiTeam
 from devices.stalls import Activity, Cause, Unfinished
 
-from .transport import ERROR_BYTES, Table, address_of_function, call_native
+from .abi import ERROR_BYTES, Table, address_of_function, call_native
 
 # A wait spins this long before it sleeps, since waking takes some 50 microseconds. Where ranks
 # share cores, spinning delays the very rank that is being waited for. That does not hold for
@@ -81,7 +82,7 @@ def instruction_set() -> str:
 class Channel:
     """A team's native half: over the shared memory at `window`, or else over its communicator."""
 
-    def __init__(self, team: Team, window: int | None) -> None:
+    def __init__(self, team: MpiTeam, window: int | None) -> None:
         members = _Membership(
             team.rank,
             team.size,
@@ -139,7 +140,7 @@ class Channel:
         return was_broken.value
 
 
-def _mpi_library(team: Team) -> "ctypes.Array[c_size_t]":
+def _mpi_library(team: MpiTeam) -> "ctypes.Array[c_size_t]":
     """A `rankwise::MpiLibrary`, from whichever MPI mpi4py has loaded."""
     from mpi4py import MPI
 

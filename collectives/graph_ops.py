@@ -11,8 +11,8 @@ import tensorflow as tf
 from tensorflow.python.framework import op_def_library, ops
 
 from . import core
+from .abi import call_native
 from .plans import Plan
-from .transport import call_native
 
 HOST = "/device:CPU:0"
 

@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
-from devices import ConfigurationError, Team
+from devices import ConfigurationError
 from devices.errors import name_camps, name_ranks
 from devices.lifecycle import active_session
+from devices.mpi_team import MpiTeam
 from devices.transports import Transports, open_host_transport
 from devices.workers import check_is_rank
 
@@ -57,7 +58,7 @@ class Link:
     arguments were fine fail that call too, rather than pair it with this rank's next one.
     """
 
-    def __init__(self, team: Team, transports: Transports) -> None:
+    def __init__(self, team: MpiTeam, transports: Transports) -> None:
         self.team = team
         self.rank, self.size = team.rank, team.size
         self.ranks = tuple(member.rank for member in team.members)

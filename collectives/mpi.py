@@ -2,10 +2,11 @@
 
 import mmap
 
-from devices import ConfigurationError, Team
+from devices import ConfigurationError
 from devices.exits import abort_at_exit
 from devices.log import logger
 from devices.mpi import library_name
+from devices.mpi_team import MpiTeam
 
 from . import core, timeline
 from .transport import NativeTransport
@@ -14,8 +15,9 @@ from .window import FOLDER, address_of, share_window
 
 class MpiTransport(NativeTransport):
     name = "mpi"
+    team: MpiTeam
 
-    def __init__(self, team: Team) -> None:
+    def __init__(self, team: MpiTeam) -> None:
         super().__init__(team)
         self._window_bytes = core.window_bytes(team.size)
         self._window: mmap.mmap | None = None

@@ -5,7 +5,7 @@ Only point-to-point messages can pass there, since they cannot be taken for part
 
 import time
 
-from devices import Team
+from devices.mpi_team import MpiTeam
 from devices.stalls import Activity, Cause, Unfinished
 
 _HELLO_TAG, _CREATE_TAG = 1, 2
@@ -14,14 +14,14 @@ _HELLO_TAG, _CREATE_TAG = 1, 2
 class Rendezvous:
     """The job's watch follows the wait as it does a call, so that it names who has not come."""
 
-    def __init__(self, team: Team) -> None:
+    def __init__(self, team: MpiTeam) -> None:
         self._team = team
         self._key = (*team.key, -1)  # no serial number, which would depend on when a rank asks
         self._activity = Activity()
         self.cause: Cause | None = None
         """Why the wait was given up."""
 
-    def twin(self, title: str, timeout: float | None) -> Team:
+    def twin(self, title: str, timeout: float | None) -> MpiTeam:
         """A team of the same members, once all have called this. `title` names the wait."""
         team, comm = self._team, None
         if team.comm is not None and team.watch is not None:
@@ -37,7 +37,7 @@ class Rendezvous:
             finally:
                 self._activity = self._activity._replace(call=None)
                 stop_watching()
-        twin = Team(comm, team.settings)
+        twin = MpiTeam(comm, team.settings)
         twin.members, twin.crowded = team.members, team.crowded
         twin.watch, twin.key = team.watch, self._key
         return twin

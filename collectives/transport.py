@@ -3,14 +3,18 @@
 import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from ctypes import POINTER, c_int32, c_size_t, c_void_p
+from ctypes import byref, c_size_t
 from functools import cached_property, partial
 from typing import Any, ClassVar, NamedTuple
 
-from devices import Team
+from devices import ConfigurationError, Team
 from devices.errors import describe_exception
 
-# The numbers and layouts of include/rankwise_transport.h.
+from .abi import ERROR_BYTES, TABLE_VERSION, CBuffer, Method, Table, Transfer, call_native
+
+__all__ = ["DTYPES", "REDUCE_OPS", "Buffer", "NativeTransport", "Transport"]
+
+# The numbers of include/rankwise_transport.h.
 DTYPES = {
     "int8": 6,
     "uint8": 4,
@@ -24,49 +28,7 @@ DTYPES = {
 DTYPE_NAMES = {number: name for name, number in DTYPES.items()}
 REDUCE_OPS = ("sum", "mean", "min", "max", "product")
 METHODS = ("allreduce", "reducescatter", "broadcast", "allgather", "alltoall")
-COPIES = ("to_host", "from_host")
-ERROR_BYTES = 1024
-
-
-class _CBuffer(ctypes.Structure):
-    _fields_ = (("send", c_void_p), ("recv", c_void_p), ("count", c_size_t), ("dtype", c_int32))
-
-
-class _CTransfer(ctypes.Structure):
-    _fields_ = (
-        ("buffers", POINTER(_CBuffer)),
-        ("buffer_count", c_size_t),
-        ("send_counts", POINTER(c_size_t)),
-        ("recv_counts", POINTER(c_size_t)),
-        ("op", c_int32),
-        ("root", c_int32),
-        ("stream", c_void_p),
-        ("pending", c_void_p),
-    )
-
-
-_CMethod = ctypes.CFUNCTYPE(ctypes.c_int, c_void_p, POINTER(_CTransfer), c_void_p)
-
-
-class Table(ctypes.Structure):
-    """A `rankwise::TransportTable`: the operations as C function pointers."""
-
-    _fields_ = (
-        ("self", c_void_p),
-        *((name, _CMethod) for name in (*METHODS, *COPIES)),
-        ("wait", c_void_p),
-    )
-
-
-def call_native(function: Any, *arguments: object) -> None:
-    """Calls a C function that returns non-zero on failure and takes an error buffer last."""
-    error = ctypes.create_string_buffer(ERROR_BYTES)
-    if function(*arguments, error):
-        raise RuntimeError(error.value.decode(errors="replace"))
-
-
-def address_of_function(function: Any) -> int:
-    return ctypes.cast(function, c_void_p).value or 0
+_COPIES = ("to_host", "from_host")
 
 
 class Buffer(NamedTuple):
@@ -83,7 +45,8 @@ class Transport(ABC):
     """One library's collectives for one team.
 
     The constructor does what each rank can do alone, such as loading the library, and `connect`
-    does the rest. If either raises on any rank, all ranks close the transport.
+    does the rest. If either raises on any rank, all ranks close the transport. `supports` and
+    `describe` must work without `connect`.
 
     Before an operation is called, the ranks have agreed on its arguments. It returns when the
     result is complete. `stream` is the vendor's stream on which the inputs are being produced, or
@@ -91,6 +54,7 @@ class Transport(ABC):
     """
 
     name: ClassVar[str]
+    """That of its entry point."""
     on_device: ClassVar[bool] = False
     """Whether addresses are in the memory of `team.own.device`, and not the host's."""
     copies: ClassVar[bool] = False
@@ -109,6 +73,7 @@ class Transport(ABC):
     def supports(self, operation: str, dtype: str, op: str | None) -> bool:
         """The same answer on every rank. What is not supported is emulated, or goes through MPI.
 
+        Where data only moves, `op` is None and `dtype` is the tensor's own, of any fixed size.
         A `mean` must not overflow where its true value fits, and truncates integers toward zero.
         """
 
@@ -134,7 +99,7 @@ class Transport(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """Frees everything without waiting for peers, also if `connect` failed or never ran."""
+        """Frees everything without waiting for peers. Called once, whether it connected or not."""
 
     def to_host(self, buffers: Sequence[Buffer]) -> None:
         """Copies results of this transport from `send`, on the device, to `recv`."""
@@ -151,70 +116,109 @@ class Transport(ABC):
     @cached_property
     def table(self) -> Table:
         """What the core calls. This one calls back into the methods above, taking the GIL."""
-        methods = (_CMethod(partial(self._serve, name)) for name in (*METHODS, *COPIES))
-        return Table(None, *methods)
-
-    def _dispatch(self, method: str, transfer: _CTransfer) -> None:
-        buffers = [
-            Buffer(each.send or 0, each.recv or 0, each.count, DTYPE_NAMES[each.dtype])
-            for each in (transfer.buffers[: transfer.buffer_count] if transfer.buffers else ())
-        ]
-        op, stream, ranks = REDUCE_OPS[transfer.op], transfer.stream or 0, self.team.size
-        if method in COPIES:
-            getattr(self, method)(buffers)
-        elif method in ("allreduce", "broadcast"):
-            getattr(self, method)(buffers, op if method == "allreduce" else transfer.root, stream)
-        else:
-            tables = [each for each in (transfer.send_counts, transfer.recv_counts) if each]
-            for row, buffer in enumerate(buffers):
-                counts = [table[row * ranks : (row + 1) * ranks] for table in tables]
-                getattr(self, method)(buffer, *counts, *[op] * (method == "reducescatter"), stream)
-
-    def _serve(self, method: str, _: int, pointer: Any, error: int) -> int:
-        try:
-            self._dispatch(method, pointer.contents)
-        except BaseException as failure:  # ctypes would print it and report success
-            text = describe_exception(failure).encode()[: ERROR_BYTES - 1] + b"\0"
-            ctypes.memmove(error, text, len(text))
-            return 1
-        return 0
+        methods = {name: Method(partial(_serve, self, name)) for name in (*METHODS, *_COPIES)}
+        return Table(version=TABLE_VERSION, **methods)
 
 
 class NativeTransport(Transport):
-    """A transport written in C++. Its `connect` sets `table`, and these methods call through it."""
+    """A transport written in C++. Its `connect` calls `open_table`, and these methods use that."""
+
+    def open_table(self, function: Any, *arguments: object) -> None:
+        """Calls the ctypes `function(*arguments, TransportTable* table, char* error)`.
+
+        That fills the table and returns 0. `self.table.self` is then the native object's address.
+        """
+        table = Table()
+        call_native(function, *arguments, byref(table))
+        if not 1 <= table.version <= TABLE_VERSION:
+            raise ConfigurationError(
+                f"The table of {self.name} has version {table.version}, and this Rankwise takes "
+                f"1 to {TABLE_VERSION}. Upgrade Rankwise, or rebuild the plugin against its header."
+            )
+        needed = (*METHODS, *_COPIES) if self.copies else METHODS
+        if missing := [name for name in needed if not getattr(table, name)]:
+            raise ConfigurationError(
+                f"The table of {self.name} lacks {', '.join(missing)}. Report this to its authors."
+            )
+        self.table = table
+
+    @cached_property
+    def table(self) -> Table:
+        raise ConfigurationError(f"{self.name} has no table. Its connect() must call open_table().")
 
     def allreduce(self, buffers: Sequence[Buffer], op: str, stream: int) -> None:
-        self._call("allreduce", buffers, stream, op=REDUCE_OPS.index(op))
+        _call(self, "allreduce", buffers, stream=stream, op=REDUCE_OPS.index(op))
 
     def reducescatter(self, buffer: Buffer, counts: Sequence[int], op: str, stream: int) -> None:
-        self._call(
-            "reducescatter", [buffer], stream, send_counts=_array(counts), op=REDUCE_OPS.index(op)
-        )
+        fields = {"send_counts": _array(counts), "op": REDUCE_OPS.index(op)}
+        _call(self, "reducescatter", [buffer], stream=stream, **fields)
 
     def broadcast(self, buffers: Sequence[Buffer], root: int, stream: int) -> None:
-        self._call("broadcast", buffers, stream, root=root)
+        _call(self, "broadcast", buffers, stream=stream, root=root)
 
     def allgather(self, buffer: Buffer, counts: Sequence[int], stream: int) -> None:
-        self._call("allgather", [buffer], stream, recv_counts=_array(counts))
+        _call(self, "allgather", [buffer], stream=stream, recv_counts=_array(counts))
 
     def alltoall(
         self, buffer: Buffer, send_counts: Sequence[int], recv_counts: Sequence[int], stream: int
     ) -> None:
         counts = {"send_counts": _array(send_counts), "recv_counts": _array(recv_counts)}
-        self._call("alltoall", [buffer], stream, **counts)
+        _call(self, "alltoall", [buffer], stream=stream, **counts)
 
     def to_host(self, buffers: Sequence[Buffer]) -> None:
-        self._call("to_host", buffers, 0)
+        _call(self, "to_host", buffers)
 
     def from_host(self, buffers: Sequence[Buffer]) -> None:
-        self._call("from_host", buffers, 0)
+        _call(self, "from_host", buffers)
 
-    def _call(self, method: str, buffers: Sequence[Buffer], stream: int, **fields: object) -> None:
-        structs = [_CBuffer(*each[:3], DTYPES[each.dtype]) for each in buffers]
-        array = (_CBuffer * len(structs))(*structs)
-        transfer = _CTransfer(array, len(buffers), stream=stream, **fields)
-        call_native(getattr(self.table, method), self.table.self, transfer)
+
+# These are no methods, so that a plugin's own private names cannot collide with them.
+
+
+def _call(transport: Transport, method: str, buffers: Sequence[Buffer], **fields: object) -> None:
+    """From Python to a table."""
+    function = getattr(transport.table, method)
+    if not function:
+        raise NotImplementedError(f"{transport.name} has no {method}.")
+    structs = [CBuffer(each.send, each.recv, each.count, DTYPES[each.dtype]) for each in buffers]
+    transfer = Transfer((CBuffer * len(structs))(*structs), len(structs), **fields)
+    call_native(function, transport.table.self, transfer)
 
 
 def _array(counts: Sequence[int]) -> "ctypes.Array[c_size_t]":
     return (c_size_t * len(counts))(*counts)
+
+
+def _serve(transport: Transport, method: str, _: int, transfer: Any, error: int) -> int:
+    """From a table to Python."""
+    try:
+        _dispatch(transport, method, transfer.contents)
+    except BaseException as failure:  # ctypes would print it and report success
+        text = describe_exception(failure).encode(errors="replace")[: ERROR_BYTES - 1] + b"\0"
+        ctypes.memmove(error, text, len(text))
+        return 1
+    return 0
+
+
+def _dispatch(transport: Transport, method: str, transfer: Transfer) -> None:
+    buffers = [
+        Buffer(each.send or 0, each.recv or 0, each.count, DTYPE_NAMES[each.dtype])
+        for each in (transfer.buffers[: transfer.buffer_count] if transfer.buffers else ())
+    ]
+    op, stream, ranks = REDUCE_OPS[transfer.op], transfer.stream or 0, transport.team.size
+    if method in _COPIES:
+        getattr(transport, method)(buffers)
+    elif method == "allreduce":
+        transport.allreduce(buffers, op, stream)
+    elif method == "broadcast":
+        transport.broadcast(buffers, transfer.root, stream)
+    else:
+        sent, received = transfer.send_counts, transfer.recv_counts
+        for index, buffer in enumerate(buffers):
+            row = slice(index * ranks, (index + 1) * ranks)
+            if method == "reducescatter":
+                transport.reducescatter(buffer, sent[row], op, stream)
+            elif method == "allgather":
+                transport.allgather(buffer, received[row], stream)
+            else:
+                transport.alltoall(buffer, sent[row], received[row], stream)

@@ -12,9 +12,9 @@ from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 
 from . import core, order
+from .abi import call_native
 from .groups import Link
 from .plans import Plan
-from .transport import call_native
 
 TARGET = "rankwise_collective"
 

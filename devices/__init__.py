@@ -14,13 +14,14 @@ from .lifecycle import (
     size,
 )
 from .registry import register
-from .team import Team
+from .team import Member, Team
 
 __all__ = [
     "Backend",
     "ConfigurationError",
     "Context",
     "Device",
+    "Member",
     "Seat",
     "Status",
     "Team",

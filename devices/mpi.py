@@ -13,8 +13,8 @@ from .errors import ConfigurationError
 from .launch_checks import check_before_start, check_world
 from .launchers import own_launch
 from .mpi_library import load_library
+from .mpi_team import INITIALIZE
 from .settings import Settings
-from .team import INITIALIZE
 from .watch import Steps, Watch
 
 if TYPE_CHECKING:

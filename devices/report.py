@@ -2,13 +2,13 @@
 
 from tabulate import tabulate
 
-from .team import Team
+from .mpi_team import MpiTeam
 from .transports import Transports
 
 MOST_ROWS = 16
 
 
-def placement_table(team: Team, transports: Transports) -> str:
+def placement_table(team: MpiTeam, transports: Transports) -> str:
     nodes = team.nodes()
     rows = [
         (member.rank, nodes.index(member.node), member.host, member.device or "set by the script")

@@ -12,6 +12,7 @@ from .backend import Backend, Device, Seat, Verdict
 from .context import Context
 from .cores import cpu_quota, share_of_cores
 from .errors import ConfigurationError, name_camps
+from .mpi_team import MpiTeam
 from .report import placement_table
 from .selection import Selection, choose, select_backend
 from .settings import (
@@ -21,7 +22,6 @@ from .settings import (
     unknown_variable_warnings,
     variable_of,
 )
-from .team import Team
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -55,7 +55,7 @@ class Session:
         self, comm: "Intracomm | None", arguments: Mapping[str, object], cleanups: ExitStack
     ) -> None:
         settings = settings_for_meeting(os.environ, **arguments)
-        self.team = Team.gather(comm, settings)
+        self.team = MpiTeam.gather(comm, settings)
         cleanups.callback(self.team.close)
         self.team.together(lambda: read_settings(os.environ, **arguments))
 

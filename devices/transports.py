@@ -8,8 +8,8 @@ from . import registry
 from .errors import ConfigurationError, list_choices
 from .hierarchy import NodeLayout, node_layout
 from .log import logger
+from .mpi_team import MpiTeam
 from .settings import Settings
-from .team import Team
 
 HOST_TRANSPORT = "mpi"
 
@@ -18,7 +18,7 @@ HOST_TRANSPORT = "mpi"
 class Transports:
     """A team's `collectives.Transport`s: MPI opens every call, and a vendor's may carry it."""
 
-    team: Team
+    team: MpiTeam
     host: Any
     vendor: Any | None = None
     stages: "Stages | None" = None
@@ -85,7 +85,7 @@ def check_transport_name(settings: Settings) -> None:
         )
 
 
-def open_host_transport(team: Team) -> Transports:
+def open_host_transport(team: MpiTeam) -> Transports:
     transports = Transports(team, _open(HOST_TRANSPORT, team))
     layout = node_layout([member.node for member in team.members], team.rank)
     if layout is not None and team.settings.hierarchical is not False:
@@ -99,7 +99,7 @@ def open_host_transport(team: Team) -> Transports:
     return transports
 
 
-def _open_vendor_transport(team: Team, preferred: Sequence[str]) -> Any | None:
+def _open_vendor_transport(team: MpiTeam, preferred: Sequence[str]) -> Any | None:
     requested = team.settings.transport
     if requested == HOST_TRANSPORT or (requested == "auto" and team.size == 1):
         return None
@@ -122,7 +122,7 @@ def _open_vendor_transport(team: Team, preferred: Sequence[str]) -> Any | None:
     return None
 
 
-def _open(name: str, team: Team) -> Any:
+def _open(name: str, team: MpiTeam) -> Any:
     """In two steps, so that no rank waits in `connect` for one that could not even load."""
     loaded = []
 

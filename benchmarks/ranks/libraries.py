@@ -155,11 +155,12 @@ class Oneccl(InNumpy):
 
     def __init__(self) -> None:
         from collectives import Buffer
-        from devices import Team, mpi, registry
+        from devices import mpi, registry
+        from devices.mpi_team import MpiTeam
         from devices.settings import Settings
 
         self._buffer = Buffer
-        team = Team.gather(mpi.find_communicator(world.comm, Settings()), Settings())
+        team = MpiTeam.gather(mpi.find_communicator(world.comm, Settings()), Settings())
         atexit.register(team.close)
         self._transport = registry.transports()["oneccl"].load()(team)
         self._transport.connect()

@@ -1,5 +1,8 @@
 // The C form of `collectives.Transport`, through which the core calls a library without the GIL.
-// `collectives/transport.py` documents the methods and mirrors these layouts.
+// `collectives/transport.py` documents the methods, and `collectives/abi.py` mirrors the layouts.
+//
+// A compiled plugin keeps working with later releases. Numbers and `Buffer` never change,
+// `Transfer` grows only at its end, and `TransportTable` only into `reserved`.
 #pragma once
 
 #include <cstddef>
@@ -59,8 +62,9 @@ struct Transfer {
   const size_t* recv_counts;  // allgather, alltoall
   ReduceOp op;
   int32_t root;
-  void* stream;
+  void* stream;  // on which the inputs are being produced, or null if that is not known
   // Unless null, a method may queue the work, store a token here and return. `wait` completes it.
+  // The tensors live until then, but this struct and its arrays only until the method returns.
   void** pending = nullptr;
 
   const Buffer* begin() const { return buffers; }
@@ -80,6 +84,8 @@ struct Transfer {
 };
 
 constexpr size_t kErrorBytes = 1024;
+// Rises whenever a struct grows. Rankwise refuses a table that is newer than itself.
+constexpr uint64_t kTableVersion = 1;
 
 struct TransportTable {
   // Returns 0, or else leaves a message of at most kErrorBytes in `error`.
@@ -89,8 +95,11 @@ struct TransportTable {
   Method allreduce, reducescatter, broadcast, allgather, alltoall;
   // Copy each buffer's bytes, and return when they have arrived. Only for device memory.
   Method to_host = nullptr, from_host = nullptr;
-  // Called once per token, in order, from a thread of its own.
+  // Called once per token, in order, from a thread of its own, and so during later methods.
   int (*wait)(void* self, void* token, char* error) = nullptr;
+  uint64_t version = kTableVersion;
+  // Keeps the size fixed. A method that is added here is optional, so null means absent.
+  void* reserved[22] = {};
 };
 
 // Runs `body` at a C boundary, which no exception may cross.

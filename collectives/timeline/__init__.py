@@ -3,8 +3,9 @@
 import os
 from pathlib import Path
 
-from devices import ConfigurationError, Team
+from devices import ConfigurationError
 from devices.lifecycle import active_session
+from devices.mpi_team import MpiTeam
 
 from .recording import Recording
 
@@ -24,7 +25,7 @@ def stop_timeline() -> None:
         team.allgather(None)  # so that any rank may read the file next
 
 
-def record(team: Team, path: "str | os.PathLike[str] | None") -> None:
+def record(team: MpiTeam, path: "str | os.PathLike[str] | None") -> None:
     """Does nothing if `path` is None on the first rank."""
     global _recording
 

@@ -2,12 +2,12 @@
 
 import time
 
-from devices import Team
+from devices.mpi_team import MpiTeam
 
 EXCHANGES = 8
 
 
-def origin(team: Team) -> int:
+def origin(team: MpiTeam) -> int:
     """One moment, as this rank's `time.monotonic_ns()` would have shown it.
 
     The ranks of a machine share a clock. Each other machine's is compared with the first rank's,
@@ -23,7 +23,7 @@ def origin(team: Team) -> int:
     return start + offsets.get(first_on_machine[team.own.machine], 0)
 
 
-def _compare(team: Team, rank: int) -> int:
+def _compare(team: MpiTeam, rank: int) -> int:
     """On the first rank: how far the clock of `rank` is ahead."""
     assert team.comm is not None
     trials = []

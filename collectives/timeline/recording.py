@@ -7,9 +7,10 @@ from ctypes import byref, c_uint64
 from pathlib import Path
 from typing import NamedTuple
 
-from devices import Team, exits
+from devices import exits
 from devices.errors import name_ranks
 from devices.log import logger
+from devices.mpi_team import MpiTeam
 
 from .. import core
 from . import clocks
@@ -39,7 +40,7 @@ class _Batch(NamedTuple):
 
 
 class Recording:
-    def __init__(self, team: Team, path: Path) -> None:
+    def __init__(self, team: MpiTeam, path: Path) -> None:
         self._team, self._path = team, path
         self._hosts = [member.host for member in team.members]
         self._post = team.watch.post if team.watch else None

@@ -113,8 +113,8 @@ class CclCalls {
     });
   }
 
-  virtual void to_host(const Transfer&) {}
-  virtual void from_host(const Transfer&) {}
+  virtual void to_host(const Transfer&) { throw std::logic_error("it has no device memory"); }
+  virtual void from_host(const Transfer&) { throw std::logic_error("it has no device memory"); }
 
  protected:
   // Encloses a launch, from `begin` to `end`.
@@ -201,6 +201,4 @@ class CclCalls {
     return rankwise::catch_into(error,                                                       \
                                 [&] { *table = (new Calls(*library, *runtime))->table(); }); \
   }                                                                                          \
-  RANKWISE_EXPORT void rankwise_close_calls(const rankwise::TransportTable* table) {         \
-    delete static_cast<rankwise::CclCalls*>(table->self);                                    \
-  }
+  RANKWISE_EXPORT void rankwise_close_calls(rankwise::CclCalls* calls) { delete calls; }

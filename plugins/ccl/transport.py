@@ -13,8 +13,8 @@ from time import monotonic
 from typing import Any, ClassVar
 
 from collectives import NativeTransport
-from collectives.transport import DTYPES, REDUCE_OPS, Table, address_of_function, call_native
-from devices import ConfigurationError, Team
+from collectives.transport import DTYPES, REDUCE_OPS
+from devices import ConfigurationError, Device, Team
 
 # In the order of `rankwise::CclLibrary`.
 FUNCTIONS = (
@@ -42,7 +42,7 @@ class _CclLibrary(ctypes.Structure):
         ("dtypes", c_int32 * 20),
         ("ops", c_int32 * 5),
         ("move_dtype", c_int32),
-        ("functions", c_size_t * len(FUNCTIONS)),
+        ("functions", c_void_p * len(FUNCTIONS)),
     )
 
 
@@ -73,7 +73,7 @@ class CclTransport(NativeTransport):
         self.comm = c_void_p()
         self.library = self.load()
         self._functions = [
-            0 if name in self.dialect.unused else address_of_function(self.function(name))
+            None if name in self.dialect.unused else _as_word(self.function(name))
             for name in FUNCTIONS
         ]
         folder = Path(inspect.getfile(type(self))).parent
@@ -91,12 +91,25 @@ class CclTransport(NativeTransport):
         ranks = c_size_t(self.team.size)  # oneCCL's is a size_t, and an int reads the same
         self.call("CommInitRank", byref(self.comm), ranks, unique_id, self.team.rank)
 
-    def runtime(self) -> list[int]:
-        """The words of the `Runtime` struct in this vendor's native code."""
+    def runtime(self) -> list[Any]:
+        """The numbers, handles and functions of the `Runtime` struct in this vendor's C++."""
         return []
 
     def leave(self) -> None:
         self.call("CommDestroy", self.comm)
+
+    def own_device(self, kind: str) -> Device:
+        """This rank's device, for a library that needs one of `kind` to itself."""
+        device = self.team.own.device
+        if device is None or device.kind != kind:
+            raise ConfigurationError(
+                f"It needs the {kind} backend, and this job runs on {device and device.kind}."
+            )
+        if shared := self.team.ranks_sharing_devices():
+            raise ConfigurationError(
+                f"It needs a device per rank, and ranks {shared[0]} share one."
+            )
+        return device
 
     def function(self, name: str) -> Any:
         return self.library[self.dialect.prefix + name]
@@ -136,7 +149,7 @@ class CclTransport(NativeTransport):
         self.is_abandoned.set()
         if self._is_connected:
             self._is_connected = False
-            self._calls.rankwise_close_calls(byref(self.table))
+            self._calls.rankwise_close_calls(c_void_p(self.table.self))
             self.leave()
 
     def _join_together(self, unique_id: Any) -> None:
@@ -151,7 +164,7 @@ class CclTransport(NativeTransport):
                 joined.set_exception(error)
 
         threading.Thread(target=join, name=f"rankwise-{self.name}", daemon=True).start()
-        start, timeout = monotonic(), self.team.settings.timeout
+        start, timeout = monotonic(), self.team.timeout
 
         def has_joined() -> bool:
             if wait([joined], timeout=0.2).done:
@@ -176,10 +189,9 @@ class CclTransport(NativeTransport):
             library.ops[REDUCE_OPS.index(name)] = number
         library.move_dtype = DTYPES[dialect.move_dtype]
         library.functions[:] = self._functions
-        words = self.runtime()
-        runtime = (c_size_t * (len(words) + 1))(*words)
-        self.table = Table()
-        call_native(self._calls.rankwise_open_calls, byref(library), runtime, byref(self.table))
+        words = [*map(_as_word, self.runtime()), None]  # an empty struct still has a size
+        runtime = (c_void_p * len(words))(*words)
+        self.open_table(self._calls.rankwise_open_calls, byref(library), runtime)
         self._is_connected = True
 
     def _text(self, name: str, argument: object) -> str:
@@ -187,13 +199,6 @@ class CclTransport(NativeTransport):
         function.restype = c_char_p
         return str((function(argument) or b"").decode(errors="replace")).strip()
 
-    def own_device(self, kind: str) -> Any:
-        """This rank's device, for a library that needs one of `kind` to itself."""
-        device = self.team.own.device
-        if device is None or device.kind != kind:
-            raise ConfigurationError(
-                f"It needs the {kind} backend, and this job runs on {device and device.kind}."
-            )
-        for ranks in self.team.ranks_sharing_devices():
-            raise ConfigurationError(f"It needs a device per rank, and ranks {ranks} share one.")
-        return device
+
+def _as_word(value: Any) -> int | None:
+    return ctypes.cast(value, c_void_p).value

@@ -8,7 +8,6 @@ from ctypes import byref, c_int, c_size_t, c_uint, c_void_p
 from functools import cache
 from typing import Any
 
-from collectives.transport import address_of_function
 from devices import ConfigurationError
 
 from ..ccl import CclTransport, Dialect
@@ -77,7 +76,7 @@ class NcclTransport(CclTransport):
 
     def load(self) -> ctypes.CDLL:
         device = self.own_device("cuda")
-        if device.uuid.startswith("MIG-"):
+        if str(device.uuid).startswith("MIG-"):
             raise ConfigurationError("NCCL does not support MIG instances. Use whole GPUs.")
         library = load_nccl()
         version = c_int()
@@ -105,9 +104,9 @@ class NcclTransport(CclTransport):
                 self.function("CommAbort")(self.comm)
                 raise ConfigurationError(f"{error} NCCL_DEBUG=WARN shows more.") from None
 
-    def runtime(self) -> list[int]:
-        functions = (address_of_function(driver.library()[name]) for name in _DRIVER_FUNCTIONS)
-        return [self._context.value or 0, self._stream.value or 0, *functions]
+    def runtime(self) -> list[Any]:
+        functions = (driver.library()[name] for name in _DRIVER_FUNCTIONS)
+        return [self._context, self._stream, *functions]
 
     def leave(self) -> None:
         with _current(self._context):

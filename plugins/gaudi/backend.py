@@ -1,11 +1,11 @@
 """Pins a Gaudi card by setting `HLS_MODULE_ID` before Habana's bridge is loaded."""
 
+import logging
 import os
 import sys
 from pathlib import Path
 
 from devices import Backend, ConfigurationError, Device, Seat, Status, Verdict
-from devices.log import logger
 from devices.tensorflow_devices import (
     has_started,
     import_tensorflow,
@@ -20,6 +20,8 @@ from .cards import Card, held_card, list_cards
 
 MODULE, MODULES = "HLS_MODULE_ID", "HABANA_VISIBLE_MODULES"
 TF_NAME = "/device:HPU:0"
+
+logger = logging.getLogger("rankwise")
 
 
 class GaudiBackend(Backend):

@@ -5,7 +5,6 @@ from ctypes import byref, c_void_p
 from pathlib import Path
 from typing import Any
 
-from collectives.transport import address_of_function
 from devices.tensorflow_devices import import_tensorflow
 
 from ..ccl import CclTransport, Dialect
@@ -52,11 +51,10 @@ class HcclTransport(CclTransport):
         self.call("xSetDevice", _DEVICE)
         super().join(unique_id)
 
-    def runtime(self) -> list[int]:
+    def runtime(self) -> list[Any]:
         self._stream = c_void_p()
         self.call("xAcquireCollectiveStream", _DEVICE, byref(self._stream))
-        functions = (address_of_function(self.function(name)) for name in _BRIDGE_FUNCTIONS)
-        return [_DEVICE, self._stream.value or 0, *functions]
+        return [_DEVICE, self._stream, *map(self.function, _BRIDGE_FUNCTIONS)]
 
     def leave(self) -> None:
         self.call("xReleaseCollectiveStream", self._stream)

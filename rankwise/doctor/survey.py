@@ -4,7 +4,7 @@ import os
 import socket
 from collections.abc import Mapping
 
-from devices import ConfigurationError, Verdict, registry
+from devices import ConfigurationError, Member, Verdict, registry
 from devices.placement import assign_devices
 from devices.selection import probe, select_backend
 from devices.settings import (
@@ -15,7 +15,6 @@ from devices.settings import (
     unknown_variable_warnings,
     variable_of,
 )
-from devices.team import Member
 from devices.transports import check_transport_name
 
 from ..run.binding import allowed_cores, bind_ranks, numa_nodes_of_ranks

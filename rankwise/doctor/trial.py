@@ -13,10 +13,11 @@ import collectives
 import devices
 from collectives.routing import reduction_route
 from collectives.transport import DTYPES, Transport
-from devices import ConfigurationError, Team, mpi, registry
+from devices import ConfigurationError, mpi, registry
 from devices.errors import describe_exception
 from devices.lifecycle import active_session
 from devices.log import logger
+from devices.mpi_team import MpiTeam
 from devices.settings import VARIABLES, Settings, settings_for_meeting, variable_of
 from devices.transports import HOST_TRANSPORT
 
@@ -53,7 +54,7 @@ def try_job(own: Report, tensorflow_works: bool) -> tuple[Report, int | None]:
         failure = describe_exception(error)
 
     try:
-        team = Team.gather(mpi.find_communicator(None, Settings()), Settings())
+        team = MpiTeam.gather(mpi.find_communicator(None, Settings()), Settings())
     except ConfigurationError as error:
         return replace(own, problems=[*own.problems, str(error)]), None
     if not own.ranks:

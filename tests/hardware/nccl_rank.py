@@ -14,8 +14,9 @@ from rankwise_plugins.cuda.nccl import NcclTransport
 from support.answers import OPS, assert_same, reduced, values_by_rank
 
 from collectives import Buffer
-from devices import Status, Team
+from devices import Status
 from devices.mpi import find_communicator
+from devices.mpi_team import MpiTeam
 from devices.settings import read_settings
 
 
@@ -61,7 +62,7 @@ class DriverMemory:
 
 
 settings = read_settings(os.environ)
-team = Team.gather(find_communicator(None, settings), settings)
+team = MpiTeam.gather(find_communicator(None, settings), settings)
 rank, size = team.rank, team.size
 verdict = CudaBackend().probe(requested=True)
 assert verdict.status is Status.READY, verdict

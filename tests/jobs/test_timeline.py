@@ -20,10 +20,10 @@ def test_lanes_clocks_waits_and_the_straggler(tmp_path):
     script = f"""
         import os, time, pytest, tensorflow as tf
         import collectives, devices
-        from devices import team
+        from devices import mpi_team
 
         rank = int(os.environ["PMI_RANK"])
-        team._machine_id = lambda: str(rank % 2)  # so that the clocks are compared
+        mpi_team._machine_id = lambda: str(rank % 2)  # so that the clocks are compared
         devices.initialize()
         group = collectives.new_group([0, 2])
         step = tf.function(lambda: collectives.allreduce(tf.ones([1 << 20]), name="step"))

@@ -15,13 +15,14 @@ NO_GPU = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_RAS_ENABLE": "0", "CUDA_VISIBLE_DEVI
 WITHOUT_DRIVER = """
         import contextlib, ctypes
         from mpi4py import MPI
-        from devices import ConfigurationError, Device, Team
+        from devices import ConfigurationError, Device
+        from devices.mpi_team import MpiTeam
         from devices.settings import Settings
         from rankwise_plugins.cuda import nccl
 
         nccl._context_and_stream = lambda ordinal: (None, None)
         nccl._current = contextlib.nullcontext
-        team = Team.gather(MPI.COMM_WORLD, Settings())
+        team = MpiTeam.gather(MPI.COMM_WORLD, Settings())
         team.announce_devices(
             [Device("cuda", r, f"GPU-{r}", "absent", None, None, "") for r in range(team.size)]
         )

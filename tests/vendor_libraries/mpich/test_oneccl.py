@@ -58,11 +58,11 @@ def test_buffers_over_2_gib():
         import numpy as np
         from mpi4py import MPI
         from collectives.transport import Buffer
-        from devices import Team
+        from devices.mpi_team import MpiTeam
         from devices.settings import Settings
         from rankwise_plugins.xpu.oneccl import OnecclTransport
 
-        transport = OnecclTransport(Team.gather(MPI.COMM_WORLD, Settings()))
+        transport = OnecclTransport(MpiTeam.gather(MPI.COMM_WORLD, Settings()))
         transport.connect()
         rank = transport.team.rank
         PERIOD, HALF = 251, 2**30 // 251 + 2001  # a prime, so that a wrong offset shows
