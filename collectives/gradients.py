@@ -6,11 +6,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from . import by_name, xla
+from . import xla
 from .graph_ops import gradient_of
 from .groups import link_of
 from .launch import FINISH_OP, OP
 from .plans import Plan, RecordedPlan, decode
+from .sessions import by_name
 
 Gradients = list[tf.Tensor | None]
 

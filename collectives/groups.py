@@ -14,11 +14,11 @@ from devices.transports import Transports, open_host_transport
 from devices.workers import check_is_rank
 
 from .core import Channel
-from .rendezvous import Rendezvous
+from .sessions.rendezvous import Rendezvous
 from .transport import Transport
 
 if TYPE_CHECKING:
-    from .name_matching import Matcher
+    from .sessions.matcher import Matcher
 
 
 class Group:
@@ -102,7 +102,7 @@ class Link:
         self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
     ) -> None:
         if kind is not None:
-            from .by_name import is_building  # which imports TensorFlow
+            from .sessions.by_name import is_building  # which imports TensorFlow
 
             if not is_building():  # a Session's graph need not be built on every rank
                 self.channel.count_refusal()

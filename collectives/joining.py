@@ -5,11 +5,12 @@ import time
 import numpy as np
 import tensorflow as tf
 
-from . import by_name, order
+from . import order
 from .groups import Group, Link, link_of
 from .launch import launch, ready_link
 from .objects import exchange
 from .plans import HEADER_BYTES, Plan, Signature, stand_in_for
+from .sessions import by_name
 from .tracing import unconverted
 
 _JOIN = Signature("join", None)

@@ -14,10 +14,11 @@ from tensorflow.python.util import tf_stack
 
 from devices.source_lines import script_line
 
-from . import by_name, graph_ops, order, threads, xla
+from . import graph_ops, order, threads, xla
 from .graph_ops import gradient_of, on_host
 from .groups import Group, Link, link_of, settle
 from .plans import Plan
+from .sessions import by_name
 
 # `native/tensorflow_op.cc` says how they differ.
 OP, PLAIN_OP, FINISH_OP = "RankwiseCollective", "RankwisePlainCollective", "RankwiseFinish"

@@ -16,11 +16,11 @@ from .arguments import (
     to_tensor,
     unflatten,
 )
-from .by_name import own_ops
 from .groups import Group, Link
 from .launch import launch, ready_link
 from .plans import Plan, Signature
 from .routing import moves_by_vendor
+from .sessions.by_name import own_ops
 from .tracing import unconverted
 from .transport import Transport
 

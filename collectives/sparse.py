@@ -2,9 +2,9 @@
 
 import tensorflow as tf
 
-from .by_name import own_ops
 from .movement import move
 from .plans import Plan
+from .sessions.by_name import own_ops
 
 
 def allreduce(whole: Plan, slices: dict[str, tf.IndexedSlices]) -> list[tf.IndexedSlices]:

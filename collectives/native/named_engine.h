@@ -21,7 +21,7 @@ class Engine {
     double timeout_seconds;  // as in that call's plan
   };
 
-  // Filled by `collectives/name_matching.py`. All ranks make the two calls at the same point.
+  // Filled by `collectives/sessions/matcher.py`. All ranks make the two calls at the same point.
   struct Settings {
     int32_t rank, size;
     const int32_t* global_ranks;

@@ -1,4 +1,4 @@
-// What `collectives/name_matching.py` calls through ctypes. Each function that can fail returns
+// What `collectives/sessions/matcher.py` calls through ctypes. Each function that can fail returns
 // non-zero and leaves its reason in `error`.
 #include "named_engine.h"
 

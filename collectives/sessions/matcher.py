@@ -18,10 +18,10 @@ from devices.log import logger
 from devices.stalls import Activity, Answer, Cause, RollCall, Unfinished
 from devices.transports import open_host_transport
 
-from .abi import ERROR_BYTES, call_native
-from .core import library
-from .groups import Link
-from .plans import Plan, Signature
+from ..abi import ERROR_BYTES, call_native
+from ..core import library
+from ..groups import Link
+from ..plans import Plan, Signature
 
 HOW_TO_USE_VENDOR = (
     "Let devices.initialize() pin the device, or leave one visible with "

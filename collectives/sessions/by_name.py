@@ -1,7 +1,4 @@
-"""Collectives in TensorFlow 1 graphs, which match by name because a Session keeps no order.
-
-This builds the ops, and never communicates. `name_matching.py` runs them.
-"""
+"""Builds the ops that match by name, and never communicates. `matcher.py` runs them."""
 
 import re
 from collections.abc import Sequence
@@ -15,10 +12,11 @@ from tensorflow.python.eager.context import context
 from devices import ConfigurationError
 from devices.transports import HOST_TRANSPORT
 
-from . import call_sites, graph_ops, name_matching, xla
-from .graph_ops import HOST, device_of, placed
-from .groups import Link
-from .plans import Plan, Signature
+from .. import graph_ops, xla
+from ..graph_ops import HOST, device_of, placed
+from ..groups import Link
+from ..plans import Plan, Signature
+from . import call_sites, matcher
 
 # `native/named_op.h` describes them.
 OP, JOIN_OP = "RankwiseNamedCollective", "RankwiseJoin"
@@ -94,9 +92,9 @@ def _prepare(plan: Plan) -> None:
     if not link.is_settled and requested not in ("auto", HOST_TRANSPORT):
         raise ConfigurationError(
             f"{link.team.settings.source('transport')} asks for {requested}, but a Session's "
-            f"devices are not known while its graph is built. {name_matching.HOW_TO_USE_VENDOR}"
+            f"devices are not known while its graph is built. {matcher.HOW_TO_USE_VENDOR}"
         )
-    name_matching.serve(link)
+    matcher.serve(link)
     if plan.is_on_device:
         # A Session with a config of its own could take another card for the same device name.
         # Once TensorFlow has tied the name to this rank's card, it refuses to.

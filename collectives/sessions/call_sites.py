@@ -14,7 +14,7 @@ import tensorflow as tf
 from tensorflow.python.framework import op_def_library
 from tensorflow.python.framework.func_graph import FuncGraph
 
-from .graph_ops import HOST, on_host, placed
+from ..graph_ops import HOST, on_host, placed
 
 OP = "RankwiseSite"
 
