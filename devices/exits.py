@@ -1,6 +1,7 @@
 """How a process leaves a job. A plain exit waits for all ranks, and a failure must not."""
 
 import atexit
+import builtins
 import os
 import signal
 import socket
@@ -41,7 +42,9 @@ def take_charge(must_finalize: bool) -> None:
     MPI.COMM_SELF.Set_attr(hook, None)
     if MPI.COMM_WORLD.size > 1:
         sys.excepthook = _ending_the_job(sys.excepthook)
-        sys.exit = _noting_the_code(sys.exit)
+        for module, name in ((sys, "exit"), (builtins, "exit"), (builtins, "quit")):
+            if hasattr(module, name):  # `python -S` has only the first
+                setattr(module, name, _noting_the_code(getattr(module, name)))
 
 
 def is_failing() -> bool:
@@ -116,11 +119,14 @@ def _status_of(code: object) -> int:
     return code % 256 if isinstance(code, int) else int(code is not None)
 
 
-def _noting_the_code(plain_exit: Callable[[Any], NoReturn]) -> Callable[..., NoReturn]:
-    def exit(status: Any = None, /) -> NoReturn:
-        if threading.current_thread() is threading.main_thread():
-            raise _Exit(status)
-        plain_exit(status)
+def _noting_the_code(plain_exit: Callable[..., None]) -> Callable[..., None]:
+    def exit(*arguments: Any, **keywords: Any) -> None:
+        try:
+            plain_exit(*arguments, **keywords)
+        except SystemExit as request:
+            if threading.current_thread() is not threading.main_thread():
+                raise
+            raise _Exit(request.code) from None
 
     return exit
 
