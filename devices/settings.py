@@ -49,7 +49,7 @@ def _amount(unit: str, convert: Callable[[float], object] = float) -> Callable[[
             number = float(text)
         except ValueError:
             number = math.nan
-        if not 0 <= number < math.inf:
+        if not 0 <= number * MIB < math.inf:  # it must stay finite in any unit
             raise ValueError(f"Use a number of {unit}, 0 or more.")
         return convert(number)
 

@@ -47,6 +47,7 @@ def test_an_argument_beats_our_variable_which_beats_horovods():
         ("RANKWISE_LOG_LEVEL", "warn", "Did you mean 'warning'"),
         *(("RANKWISE_TIMEOUT", text, "number of seconds") for text in ("-1", "nan", "inf", "5m")),
         ("HOROVOD_FUSION_THRESHOLD", "64MB", "number of bytes"),
+        ("RANKWISE_BUCKET_MB", "1e308", "number of MiB"),
     ],
 )
 def test_bad_values(variable, text, fix):
