@@ -1,7 +1,7 @@
 """The interface behind which a vendor's hardware is found and claimed."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import ClassVar
@@ -67,8 +67,8 @@ class Seat:
     device: Device
     rank: int
     local_rank: int
-    local_size: int
     cores: int
+    """How many cores are this rank's share."""
     memory_growth: bool
     requested: bool
     """Whether the backend was asked for by name."""
@@ -78,17 +78,26 @@ class Backend(ABC):
     """One kind of hardware. Only `pin` and `chosen_by_script` may import TensorFlow."""
 
     name: ClassVar[str]
+    """That of its entry point."""
     aliases: ClassVar[tuple[str, ...]] = ()
     priority: ClassVar[int] = 50
     """`auto` takes the ready backend with the highest. CUDA has 300, Gaudi 200, XPU 100, CPU 0."""
     transports: ClassVar[tuple[str, ...]] = ()
     """Those that `auto` tries before MPI, in order."""
     exclusive: ClassVar[bool] = True
-    """Whether each rank needs a device to itself."""
+    """Whether its devices are accelerators, of which each rank needs one to itself."""
+    variable_prefixes: ClassVar[tuple[str, ...]] = ()
+    """`rankwise run` gives other hosts the variables whose names start like this."""
+    device_masks: ClassVar[tuple[str, ...]] = ()
+    """The variables that choose among one host's devices, which other hosts must not get."""
 
     @abstractmethod
     def probe(self, requested: bool) -> Verdict:
-        """Looks for hardware and the software it needs, without opening a device."""
+        """Looks for hardware and the software it needs, without opening a device.
+
+        It may run several times, and in processes that are no ranks. `requested` says that this
+        backend was asked for by name.
+        """
 
     @abstractmethod
     def pin(self, seat: Seat) -> Device | Verdict:
@@ -104,4 +113,15 @@ class Backend(ABC):
 
     def launch_environment(self, memory_growth: bool) -> Mapping[str, str]:
         """Variables that the vendor reads while TensorFlow is imported."""
+        return {}
+
+    def environment_before_mpi(self, device: Device) -> Mapping[str, str]:
+        """Variables that give `device` to this process, for a driver that reads them only once.
+
+        A device-aware MPI may wake that driver, so this runs after `probe` and before MPI starts.
+        """
+        return {}
+
+    def network_environment(self, interfaces: Sequence[str]) -> Mapping[str, str]:
+        """Variables that keep the vendor's library to these network interfaces, at least one."""
         return {}

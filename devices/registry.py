@@ -26,6 +26,15 @@ def transports() -> Mapping[str, EntryPoint]:
     return _entry_points("transports")
 
 
+def check_name(point: EntryPoint, name: object) -> None:
+    """A plugin is looked up by both of its names, so they must agree."""
+    if str(name).lower() != point.name.lower():
+        raise ConfigurationError(
+            f"{point.value} has name={name!r}, but its entry point is called {point.name!r}. "
+            "Give both the same name."
+        )
+
+
 def _entry_points(kind: str) -> dict[str, EntryPoint]:
     points = {point.name.lower(): point for point in entry_points(group=f"rankwise.{kind}")}
     if not points:
@@ -45,9 +54,12 @@ def _instantiate(backend: object) -> Backend:
 
 def _load(point: EntryPoint) -> Backend:
     try:
-        return _instantiate(point.load())
+        backend = _instantiate(point.load())
+        check_name(point, backend.name)
+        return backend
     except (Exception, SystemExit) as error:
-        return _BrokenBackend(f"{point.value} failed to load: {describe_exception(error)}.")
+        reason = describe_exception(error).rstrip(".")
+        return _BrokenBackend(f"{point.value} failed to load: {reason}.")
 
 
 class _BrokenBackend(Backend):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from .backend import Backend, Status, Verdict
+from .backend import Backend, Device, Seat, Status, Verdict
 from .errors import ConfigurationError, describe_exception, list_choices
 from .settings import Settings
 
@@ -48,7 +48,7 @@ def choose(verdicts: Mapping[str, Verdict], settings: Settings) -> Selection:
 
 
 def canonical_name(backends: Mapping[str, Backend], settings: Settings) -> str:
-    names = {alias: name for name, backend in backends.items() for alias in backend.aliases}
+    names = {alias.lower(): name for name, each in backends.items() for alias in each.aliases}
     names |= {name: name for name in backends}
     if settings.backend not in names:
         choices = list_choices(settings.backend, ["auto", *sorted(names)])
@@ -65,3 +65,15 @@ def probe(backend: Backend, requested: bool) -> Verdict:
         reason = f"Its probe failed with {describe_exception(error)}."
         return Verdict(Status.BROKEN, reason, "Report this to the backend's authors.")
     return verdict
+
+
+def pin_seat(backend: Backend, seat: Seat) -> Device | Verdict:
+    """Any other outcome than a device or an obstacle would have this backend chosen for ever."""
+    outcome = backend.pin(seat)
+    is_obstacle = isinstance(outcome, Verdict) and outcome.status is not Status.READY
+    if not (is_obstacle or isinstance(outcome, Device)):
+        raise ConfigurationError(
+            f"The {backend.name} backend's pin() returned {outcome!r}. It must return a Device, "
+            "or a Verdict that is not ready."
+        )
+    return outcome

@@ -14,7 +14,7 @@ from .cores import cpu_quota, share_of_cores
 from .errors import ConfigurationError, name_camps
 from .mpi_team import MpiTeam
 from .report import placement_table
-from .selection import Selection, choose, select_backend
+from .selection import Selection, choose, pin_seat, select_backend
 from .settings import (
     VARIABLES,
     read_settings,
@@ -106,12 +106,11 @@ class Session:
             device=placement.assign_devices(team.members, verdicts, share)[team.rank],
             rank=team.rank,
             local_rank=local_ranks.index(team.rank),
-            local_size=len(local_ranks),
             cores=share_of_cores(team.own.cores, [m.cores for m in team.neighbours()], cpu_quota()),
             memory_growth=team.settings.memory_growth,
             requested=self.selection.requested,
         )
-        outcomes = team.together(lambda: self.backend.pin(seat))
+        outcomes = team.together(lambda: pin_seat(self.backend, seat))
         devices = [outcome for outcome in outcomes if isinstance(outcome, Device)]
         if len(devices) == team.size:
             self._accept(devices)

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
-from typing import TYPE_CHECKING, Protocol, runtime_checkable
+from typing import TYPE_CHECKING
 
 from . import log, mpi, registry
-from .backend import Device, Status
+from .backend import Backend, Status
 from .errors import ConfigurationError
 from .launchers import BLAUNCH, Launch, own_launch
 from .log import logger
@@ -19,14 +19,6 @@ from .settings import read_settings, settings_for_meeting
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
-
-
-@runtime_checkable
-class ChoosesBeforeMpi(Protocol):
-    """A backend whose driver reads variables once, and may be woken by a device-aware MPI."""
-
-    def environment_before_mpi(self, device: Device) -> Mapping[str, str]:
-        """The variables that give `device` to this process. Called after `probe`."""
 
 
 def start_session(comm: "Intracomm | None", arguments: Mapping[str, object], pin: bool) -> Session:
@@ -64,17 +56,21 @@ def _choose_early(launch: Launch, arguments: Mapping[str, object]) -> Mapping[st
     candidates = (
         [backends[canonical_name(backends, settings)]] if requested else [*backends.values()]
     )
-    while candidates and not isinstance(candidates[-1], ChoosesBeforeMpi):
+    while candidates and not _chooses_early(candidates[-1]):
         candidates.pop()  # a probe can take a second
     for backend in candidates:
         verdict = probe(backend, requested)
         if verdict.status is Status.READY:
             index, devices = launch.local_rank, verdict.devices
-            if isinstance(backend, ChoosesBeforeMpi) and index is not None and len(devices) > 1:
+            if index is not None and len(devices) > 1:
                 # Too few devices: ranks then meet on one, which placement allows or refuses.
                 return backend.environment_before_mpi(devices[index % len(devices)])
             break
     return {}
+
+
+def _chooses_early(backend: Backend) -> bool:
+    return type(backend).environment_before_mpi is not Backend.environment_before_mpi
 
 
 def _review(session: Session, launch: Launch | None, guess: str) -> None:

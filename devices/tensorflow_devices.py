@@ -1,11 +1,21 @@
-"""TensorFlow's device list, as backends need to read and change it. Plugins may use this."""
+"""TensorFlow's device list, as backends need to read and change it. Public, for plugins."""
 
 from typing import Any
 
 from .errors import ConfigurationError, describe_exception
 
+__all__ = [
+    "has_started",
+    "import_tensorflow",
+    "physical_devices",
+    "show_only",
+    "sole_visible_index",
+    "too_late",
+]
+
 
 def too_late(goal: str) -> ConfigurationError:
+    """The error to raise. `goal` completes "came too late to"."""
     return ConfigurationError(
         f"devices.initialize() came too late to {goal}: TensorFlow has already started. Move the "
         "call to just after the imports, above the first line that lists devices or makes a "
@@ -60,7 +70,8 @@ def show_only(accelerator: Any | None, memory_growth: bool | None = None) -> lis
             config.set_visible_devices(cpus + wanted)
         growth = config.experimental
         if (
-            memory_growth is not None
+            accelerator is not None
+            and memory_growth is not None
             and bool(growth.get_memory_growth(accelerator)) != memory_growth
         ):
             goal = f"turn memory growth {'on' if memory_growth else 'off'}"

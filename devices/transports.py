@@ -22,6 +22,7 @@ class Transports:
     host: Any
     vendor: Any | None = None
     stages: "Stages | None" = None
+    is_closed: bool = False
 
     @property
     def name(self) -> str:
@@ -59,6 +60,10 @@ class Transports:
             ) from error
 
     def close(self) -> None:
+        """Both a group and the session close the whole job's, and a plugin is told only once."""
+        if self.is_closed:
+            return
+        self.is_closed = True
         self.host.close()
         if self.vendor is not None:
             self.vendor.close()
@@ -127,10 +132,12 @@ def _open(name: str, team: MpiTeam) -> Any:
     loaded = []
 
     def load() -> None:
-        points = registry.transports()
-        if name not in points:
+        point = registry.transports().get(name.lower())
+        if point is None:
             raise ConfigurationError(f"No transport named {name} is installed.")
-        loaded.append(points[name].load()(team))
+        kind = point.load()
+        registry.check_name(point, getattr(kind, "name", None))
+        loaded.append(kind(team))
 
     try:
         team.together(load)

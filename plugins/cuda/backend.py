@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,6 +26,8 @@ class CudaBackend(Backend):
     aliases = ("gpu",)
     priority = 300
     transports = ("nccl",)
+    variable_prefixes = ("CUDA_", "CUDNN_", "CUBLAS_", "NCCL_", "NVIDIA_")
+    device_masks = (MASK, "CUDA_VISIBLE_DEVICES_ORIG", "NVIDIA_VISIBLE_DEVICES")
 
     def __init__(self, root: Path = Path("/")) -> None:
         """`root` is where `sys` is mounted."""
@@ -65,6 +68,10 @@ class CudaBackend(Backend):
     def environment_before_mpi(self, device: Device) -> dict[str, str]:
         """A CUDA-aware MPI starts the driver, which reads the mask only once."""
         return {MASK: str(device.uuid)} if self._involves_mig else {}
+
+    def network_environment(self, interfaces: Sequence[str]) -> dict[str, str]:
+        """Without the equals sign, eth1 would match eth10."""
+        return {"NCCL_SOCKET_IFNAME": f"={','.join(interfaces)}"}
 
     def pin(self, seat: Seat) -> Device | Verdict:
         uuid = str(seat.device.uuid)

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from devices import Backend, ConfigurationError, Device, Seat, Status, Verdict
@@ -29,6 +30,8 @@ class GaudiBackend(Backend):
     aliases = ("hpu",)
     priority = 200
     transports = ("hccl",)
+    variable_prefixes = ("HABANA_", "HCCL_", "HCL_", "GC_KERNEL_PATH")
+    device_masks = (MODULE, MODULES, "HABANA_VISIBLE_DEVICES")
 
     def __init__(self, root: Path = Path("/")) -> None:
         """`root` is where `sys` and `dev` are mounted."""
@@ -59,6 +62,9 @@ class GaudiBackend(Backend):
             limited_by=limited_by,
             unshareable="A Gaudi card cannot be shared: its driver admits one process.",
         )
+
+    def network_environment(self, interfaces: Sequence[str]) -> dict[str, str]:
+        return {"HCCL_SOCKET_IFNAME": ",".join(interfaces)}
 
     def pin(self, seat: Seat) -> Device | Verdict:
         cards = list_cards(self._root)

@@ -2,7 +2,7 @@
 
 import os
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,8 @@ class XpuBackend(Backend):
     name = "xpu"
     priority = 100
     transports = ("oneccl",)
+    variable_prefixes = ("ITEX_", "CCL_", "ZE_", "SYCL_", "ONEAPI_", "OCL_ICD_")
+    device_masks = (MASK, "ONEAPI_DEVICE_SELECTOR", "SYCL_DEVICE_FILTER")
 
     def __init__(self, root: Path = Path("/")) -> None:
         """`root` is where `sys` and `dev` are mounted."""
@@ -77,6 +79,9 @@ class XpuBackend(Backend):
     def launch_environment(self, memory_growth: bool) -> Mapping[str, str]:
         """The extension has its own allocator, which ignores TensorFlow's growth setting."""
         return {"ITEX_ALLOC_MODE": "2"} if memory_growth else {}
+
+    def network_environment(self, interfaces: Sequence[str]) -> Mapping[str, str]:
+        return {"CCL_KVS_IFACE": interfaces[0]}
 
     def pin(self, seat: Seat) -> Device | Verdict:
         try:

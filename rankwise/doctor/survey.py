@@ -59,7 +59,8 @@ def list_verdicts(verdicts: Mapping[str, Verdict], chosen: str | None) -> list[B
 def _probe_rest(known: Mapping[str, Verdict], settings: Settings) -> dict[str, Verdict]:
     """A job that names its backend probes no other."""
     return {
-        name: known.get(name) or probe(backend, settings.backend in (name, *backend.aliases))
+        name: known.get(name)
+        or probe(backend, settings.backend in (name, *map(str.lower, backend.aliases)))
         for name, backend in registry.backends().items()
     }
 

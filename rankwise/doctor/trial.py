@@ -149,7 +149,7 @@ def _load_preferred(report: Report) -> Transport | None:
     session = active_session()
     for name in session.backend.transports:
         try:
-            loaded: Transport = registry.transports()[name].load()(session.team)
+            loaded: Transport = registry.transports()[name.lower()].load()(session.team)
         except Exception as error:
             report.warnings.append(
                 f"{name} cannot be loaded, so several ranks would exchange through host memory "

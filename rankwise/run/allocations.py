@@ -16,7 +16,8 @@ def allocated_hosts(environ: Mapping[str, str]) -> HostList | None:
     elif environ.get("LSB_MCPU_HOSTS", "").strip():
         source, hosts = "LSB_MCPU_HOSTS", _lsf(environ["LSB_MCPU_HOSTS"])
     elif environ.get("LSB_DJOB_HOSTFILE"):
-        source, hosts = "LSB_DJOB_HOSTFILE", [*read_hostfile(Path(environ["LSB_DJOB_HOSTFILE"]))[0]]
+        source = "LSB_DJOB_HOSTFILE"
+        hosts = list(read_hostfile(Path(environ[source])).hosts)
     else:
         return None
     for host in hosts:

@@ -2,37 +2,21 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from devices import ConfigurationError
+from devices import Backend, ConfigurationError
 from devices.launchers import LAUNCHERS, SRUN
 
 WORKER_PREFIX = "_RANKWISE_"
 """A rank marks its child processes with these. The ranks of a new job are no such children."""
 
-DEVICE_MASKS = (
-    *("CUDA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES_ORIG", "NVIDIA_VISIBLE_DEVICES"),
-    *("HABANA_VISIBLE_DEVICES", "HABANA_VISIBLE_MODULES", "HLS_MODULE_ID"),
-    *("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR", "SYCL_DEVICE_FILTER"),
-)
+# The backends add their vendors'.
 _FORWARDED_PREFIXES = (
-    *("RANKWISE_", "HOROVOD_", "TF_", "XLA_", "KERAS_", "PYTHON", "OMP_", "KMP_", "MKL_"),
-    *("CUDA_", "CUDNN_", "CUBLAS_", "NCCL_", "NVIDIA_"),
-    *("HABANA_", "HCCL_", "HCL_", "GC_KERNEL_PATH"),
-    *("ITEX_", "CCL_", "ZE_", "SYCL_", "ONEAPI_", "ONEDNN_", "OCL_ICD_"),
-    *(
-        "MPI4PY_",
-        "MPIR_CVAR_",
-        "MPICH_",
-        "I_MPI_",
-        "MV2_",
-        "MVP_",
-        "UCX_",
-        "FI_",
-        "RDMAV_",
-        "MLX5_",
-    ),
+    *("RANKWISE_", "HOROVOD_", "PYTHON"),
+    *("TF_", "XLA_", "KERAS_", "OMP_", "KMP_", "MKL_", "ONEDNN_"),
+    *("MPI4PY_", "MPIR_CVAR_", "MPICH_", "I_MPI_", "MV2_", "MVP_"),
+    *("UCX_", "FI_", "RDMAV_", "MLX5_"),
 )
 _SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "VIRTUAL_ENV", "CONDA_PREFIX")
 # Whatever started `rankwise run` must not seem to have started its ranks. Slurm's are safe to
@@ -77,13 +61,20 @@ def read_exports(exports: Sequence[str], environ: Mapping[str, str]) -> dict[str
     return values
 
 
-def forwarded_names(environ: Mapping[str, str]) -> set[str]:
+def device_masks(backends: Collection[Backend]) -> list[str]:
+    """Every vendor's, since a login node cannot tell which the other hosts will choose."""
+    return sorted({name for backend in backends for name in backend.device_masks})
+
+
+def forwarded_names(environ: Mapping[str, str], backends: Collection[Backend]) -> set[str]:
     """Those that other hosts get without `-x`."""
+    vendors = (prefix for backend in backends for prefix in backend.variable_prefixes)
+    prefixes, masks = (*_FORWARDED_PREFIXES, *vendors), device_masks(backends)
     return {
         name
         for name in environ
-        if name.startswith(_FORWARDED_PREFIXES) or name in _SEARCH_PATHS
-        if name not in DEVICE_MASKS and _NAME.fullmatch(name)
+        if name.startswith(prefixes) or name in _SEARCH_PATHS
+        if name not in masks and _NAME.fullmatch(name)
     }
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
 
-from devices import ConfigurationError
+from devices import ConfigurationError, registry
 
 _NAME = re.compile(r"[A-Za-z_][\w.-]*", re.ASCII)
 _SIOCGIFADDR = 0x8915
@@ -62,19 +62,19 @@ def require_interfaces(wanted: Sequence[str]) -> list[str]:
 
 
 def interface_variables(names: Sequence[str], root: Path = Path("/")) -> dict[str, str]:
-    listed = ",".join(names)
+    """Those of MPI and of every vendor's library."""
     # UCX takes one list for IP and RDMA, so naming only the interface would turn InfiniBand off.
     rdma_ports = [
         f"{state.parents[2].name}:{state.parent.name}"
         for state in sorted(root.glob("sys/class/infiniband/*/ports/*/state"))
         if "ACTIVE" in state.read_text()
     ]
-    return {
-        "OMPI_MCA_btl_tcp_if_include": listed,
+    variables = {
+        "OMPI_MCA_btl_tcp_if_include": ",".join(names),
         "UCX_NET_DEVICES": ",".join([*names, *rdma_ports]),
         "FI_TCP_IFACE": names[0],
         "FI_SOCKETS_IFACE": names[0],
-        "NCCL_SOCKET_IFNAME": f"={listed}",  # without the sign, eth1 would match eth10
-        "HCCL_SOCKET_IFNAME": listed,
-        "CCL_KVS_IFACE": names[0],
     }
+    for backend in registry.backends().values():
+        variables |= backend.network_environment(names)
+    return variables

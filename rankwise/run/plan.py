@@ -71,18 +71,19 @@ def plan_launch(
     user_arguments = _split(options.mpi_args)
     user_binds = asks_for_binding(mpiexec, user_arguments, variables)
     variables = {**mpiexec.needed_variables, **vendor_variables, **variables}
-    masks = {}
+    backends, masks = registry.backends().values(), {}
     if not is_local:
-        own = (name for name in environment.DEVICE_MASKS if name not in exports)
+        own = (name for name in environment.device_masks(backends) if name not in exports)
         masks = {name: variables.pop(name) for name in own if name in variables}
         for marker in _SCHEDULERS.keys() & variables.keys():
             variables = _SCHEDULERS[marker] | variables
     ssh_arguments, ssh_variables = ([], {}) if is_local else _ssh(options, environ)
+    forwarded = {*environment.forwarded_names(variables, backends), *vendor_variables, *exports}
     request = Request(
         ranks=sum(host.slots for host in hosts),
         hosts=hosts if listed else (),
         is_local=is_local,
-        forwarded=sorted({*environment.forwarded_names(variables), *vendor_variables, *exports}),
+        forwarded=sorted(forwarded),
         ssh_arguments=ssh_arguments,
         interfaces=interfaces,
         user_arguments=user_arguments,

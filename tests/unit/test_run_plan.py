@@ -21,6 +21,7 @@ TWO_HOSTS = "localhost:1,far.invalid:1"
 
 class Cards(devices.Backend):
     name, priority, pin = "cards", 999, None
+    variable_prefixes, device_masks = ("CARDS_",), ("CARDS_MASK",)
 
     def probe(self, requested):
         visible = os.environ.get("CARDS", "0,1,2").split(",")
@@ -29,6 +30,9 @@ class Cards(devices.Backend):
 
     def launch_environment(self, memory_growth):
         return {"CARDS_ALLOCATOR": "growing"}
+
+    def network_environment(self, interfaces):
+        return {"CARDS_NETWORK": "+".join(interfaces)}
 
 
 @pytest.fixture(autouse=True)
@@ -63,7 +67,8 @@ def test_a_login_node_needs_neither_the_hardware_nor_the_program():
 
 def test_what_other_hosts_get():
     names = ["PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "HOROVOD_X", "HCCL_X", "CUDA_DEVICE_ORDER"]
-    masks = {"CUDA_VISIBLE_DEVICES": "1", "HLS_MODULE_ID": "2"}
+    names += ["ITEX_X", "CARDS_X"]
+    masks = {"CUDA_VISIBLE_DEVICES": "1", "HLS_MODULE_ID": "2", "CARDS_MASK": "3"}
     others = ["ZE_AFFINITY_MASK", "AWS_SECRET_ACCESS_KEY", "_RANKWISE_X", "PMI_FD"]
     environ = dict.fromkeys(names + others, "secret") | masks
     expected = {*names, "ZE_AFFINITY_MASK", "PYTHONUNBUFFERED", "CARDS_ALLOCATOR"}
@@ -158,6 +163,8 @@ def test_interfaces_of_a_host(tmp_path):
     variables = network.interface_variables(names, tmp_path)
     assert variables["UCX_NET_DEVICES"] == "ib0,eth1,mlx5_0:1"
     assert variables["NCCL_SOCKET_IFNAME"] == "=ib0,eth1"
+    assert (variables["HCCL_SOCKET_IFNAME"], variables["CCL_KVS_IFACE"]) == ("ib0,eth1", "ib0")
+    assert variables["CARDS_NETWORK"] == "ib0+eth1"
 
 
 def test_a_ranks_child_may_start_a_job_of_its_own():

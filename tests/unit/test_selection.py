@@ -8,7 +8,7 @@ from devices.settings import read_settings
 
 class Fixed(Backend):
     name = "fixed"
-    aliases = ("alias",)
+    aliases = ("ALIAS",)
 
     def __init__(self, verdict):
         self.verdict = verdict
