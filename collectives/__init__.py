@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from .joining import join
     from .movement import allgather, alltoall, broadcast
     from .objects import allgather_object, broadcast_object
-    from .reductions import allreduce, reducescatter, route
+    from .reductions import allreduce, reducescatter
+    from .route_report import route
     from .synchronization import barrier, local_root_first
 
 __all__ = [
@@ -35,13 +36,15 @@ __all__ = [
     "stop_timeline",
 ]
 
+_LAZY_MODULES = ("reductions", "movement", "objects", "synchronization", "joining", "route_report")
+
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         # The operations import TensorFlow. That waits for their first use, because transports
         # need none, and `devices.initialize()` may have to set a vendor's variables before it.
         if name in __all__:
-            for module in ("reductions", "movement", "objects", "synchronization", "joining"):
+            for module in _LAZY_MODULES:
                 found = vars(import_module(f".{module}", __name__))
                 if name in found:
                     globals()[name] = found[name]

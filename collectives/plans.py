@@ -75,6 +75,10 @@ class Plan:
     source: str = ""
     """Where in the script a tf.function's call was traced."""
 
+    @property
+    def is_scaled(self) -> bool:
+        return (self.prescale, self.postscale) != (1, 1)
+
     @cached_property
     def is_on_device(self) -> bool:
         return self.uses_vendor and self.link.vendor is not None and self.link.vendor.on_device
@@ -121,7 +125,8 @@ class Plan:
         return (
             self.link.size == 1
             and self.operation in ("allreduce", "broadcast", "barrier")
-            and (self.compression, self.prescale, self.postscale) == (None, 1, 1)
+            and self.compression is None
+            and not self.is_scaled
         )
 
 

@@ -54,6 +54,11 @@ def allreduce_route(
     return Route(False, "float32" if _rounds_partial_results(dtype, op) else dtype, op, True)
 
 
+def stages_from_bytes(hierarchical: bool | None) -> int:
+    """The smallest allreduce that goes in stages, given the setting. None is `auto`."""
+    return 0 if hierarchical else STAGES_FROM_BYTES
+
+
 def _rounds_partial_results(dtype: str, op: str) -> bool:
     return dtype in _HALVES and op not in ("min", "max")
 
