@@ -75,6 +75,15 @@ class Call {
   // Memory for the result that has the dtype of `inputs[index]`.
   virtual std::byte* allocate(size_t index, const Shape& shape) = 0;
 
+  size_t input_bytes() const {
+    size_t total = 0;
+    for (const Tensor& input : inputs) total += input.bytes();
+    return total;
+  }
+  bool goes_in_stages() const { return input_bytes() >= plan.hierarchy_from; }
+  // Whether TensorFlow runs it where its transport cannot reach the tensors.
+  bool is_misplaced() const { return is_on_device != (plan.carrier == Carrier::kVendorOnDevice); }
+
   const Plan plan;
   std::vector<Tensor> inputs;
   // alltoall: the rows for each rank. reducescatter: one number, the rows that this rank keeps.

@@ -1,13 +1,11 @@
-// A group's native half. It opens each call, works out the shapes, and has the data carried.
+// A group's native half. It admits one call at a time, until it is closed or has failed.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 
-#include "call.h"
-#include "hierarchy.h"
-#include "host_collectives.h"
-#include "opening.h"
+#include "operations.h"
 
 namespace rankwise {
 
@@ -21,45 +19,25 @@ class Channel {
 
   explicit Channel(std::unique_ptr<Fabric> fabric);
 
+  // Any error but a SharedError or a refusal to start fails the group.
   void run(Call& call);
+  void check_usable() const;
 
-  void attach_vendor(const TransportTable& table) { vendor_table_ = table; }
   // `node` joins this node's ranks, and `lane` this rank's counterparts on the other nodes.
   void attach_hierarchy(const NodeLayout&, std::shared_ptr<Channel> node,
                         std::shared_ptr<Channel> lane);
+  void attach_vendor(const TransportTable& table) { operations_.attach_vendor(table); }
+  const TransportTable& host_table() const { return operations_.host_table(); }
+  void count_refusal() { operations_.count_refusal(); }
   std::shared_ptr<Progress> shared_progress() const { return fabric_->progress; }
-  const TransportTable& host_table() const { return host_table_; }
-  void count_refusal() { opening_.count_refusal(); }
-  void check_usable() const;
 
  private:
   Progress& progress() const { return *fabric_->progress; }
 
-  void allreduce(Call& call);
-  void reducescatter(Call& call);
-  void broadcast(Call& call);
-  void allgather(Call& call);
-  void allgather_one_on_host(Call& call);
-  void alltoall(Call& call);
-  void join(Call& call);
-  void allreduce_in_stages(Call& call, const Transfer& transfer);
-
-  // Opens the call, and returns the `own` numbers of every rank, end to end.
-  Shape open_with_numbers(Call& call, const Shape& own, const std::string& objection);
-
-  using HostMethod = void (HostCollectives::*)(const Transfer&);
-  using VendorMethod = TransportTable::Method TransportTable::*;
-  void carry(const Call& call, HostMethod, VendorMethod, Transfer transfer);
-
-  std::unique_ptr<Fabric> fabric_;
-  HostCollectives host_;
-  Opening opening_;
-  const TransportTable host_table_;
-  TransportTable vendor_table_{};
+  const std::unique_ptr<Fabric> fabric_;
   std::shared_ptr<Channel> node_, lane_;
-  std::optional<Hierarchy> hierarchy_;
+  Operations operations_;
   std::mutex in_use_;
-  std::weak_ptr<void> running_;  // from Progress::begin
   std::atomic<bool> is_closed_{false};
 };
 

@@ -2,6 +2,7 @@
 
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace rankwise {
@@ -25,6 +26,15 @@ struct Error : std::runtime_error {
 inline Code code_of(const std::exception& failure, Code otherwise = Code::kInternal) {
   const auto* error = dynamic_cast<const Error*>(&failure);
   return error ? error->code : otherwise;
+}
+
+// Why a group fails when a call does half-way. A transport's own errors have no code.
+inline Error failure_of(std::string_view title, const char* reason, Code code = Code::kAborted) {
+  return {code, std::string(title) + " failed: " + reason};
+}
+
+inline Error failure_of(std::string_view title, const std::exception& error) {
+  return failure_of(title, error.what(), code_of(error, Code::kAborted));
 }
 
 // An error that every rank raises at the same point, so that the group stays usable.

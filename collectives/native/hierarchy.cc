@@ -85,8 +85,7 @@ void Hierarchy::cross(const Chunk& chunk, ReduceOp op, DType compression) const 
 
 // While a second thread takes one chunk between the nodes, this one gathers the chunk before it
 // and scatters the next.
-void Hierarchy::allreduce(const Transfer& transfer, const TransportTable& node, bool on_device,
-                          DType compression) {
+void Hierarchy::allreduce(const Call& call, const Transfer& transfer, const TransportTable& node) {
   const auto within_node = [&](TransportTable::Method method, const std::vector<Buffer>& buffers,
                                const size_t* send_counts = nullptr,
                                const size_t* recv_counts = nullptr) {
@@ -104,13 +103,13 @@ void Hierarchy::allreduce(const Transfer& transfer, const TransportTable& node, 
       if (index < chunks.size()) {
         Chunk& chunk = chunks[index];
         within_node(node.reducescatter, chunk.scattered, chunk.elements.data());
-        if (on_device) copies[index % 2] = stage(chunk.shards, staging_[index % 2]);
+        if (call.is_on_device) copies[index % 2] = stage(chunk.shards, staging_[index % 2]);
         within_node(node.to_host, copies[index % 2]);
         const bool has_overlap = lane_ && chunks.size() > 1;
         current = std::async(has_overlap ? std::launch::async : std::launch::deferred,
                              [&, before = previous]() mutable {
                                if (before.valid()) std::exchange(before, {}).get();
-                               cross(chunk, transfer.op, compression);
+                               cross(chunk, transfer.op, call.plan.compression);
                              });
       }
       if (index > 0) {
@@ -121,7 +120,8 @@ void Hierarchy::allreduce(const Transfer& transfer, const TransportTable& node, 
       }
     }
   } catch (const std::exception& error) {
-    progress_.fail({code_of(error), error.what()});  // or the other thread would wait for ever
+    // Now, or the other thread would wait for ever.
+    progress_.fail(failure_of(call.plan.title, error));
     throw;
   }
 }

@@ -3,6 +3,7 @@
 // many ranks it has.
 #pragma once
 
+#include "call.h"
 #include "host_collectives.h"
 
 namespace rankwise {
@@ -20,9 +21,8 @@ class Hierarchy {
   Hierarchy(const NodeLayout& layout, HostCollectives* lane, Progress& progress)
       : layout_(layout), lane_(lane), progress_(progress) {}
 
-  // `node` joins the ranks of this node. `compression` applies between nodes.
-  void allreduce(const Transfer& transfer, const TransportTable& node, bool on_device,
-                 DType compression);
+  // `node` joins the ranks of this node. The call's compression applies between nodes.
+  void allreduce(const Call& call, const Transfer& transfer, const TransportTable& node);
 
  private:
   // As much of the tensors as goes through the stages at once. Piece i is described by entry i of

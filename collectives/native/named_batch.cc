@@ -7,25 +7,19 @@ namespace rankwise::named {
 namespace {
 
 // Stages add in another order. Which requests meet in a round is chance, and must not change a bit.
-bool goes_in_stages(const Call& call) {
-  size_t bytes = 0;
-  for (const Tensor& input : call.inputs) bytes += input.bytes();
-  return bytes >= call.plan.hierarchy_from;
-}
-
 bool can_share_transfer(const Call& a, const Call& b) {
   const auto options = [](const Plan& plan) {
     return std::tie(plan.operation, plan.op, plan.compression, plan.prescale, plan.postscale,
                     plan.root, plan.carrier);
   };
   return (a.plan.operation == Operation::kAllreduce || a.plan.operation == Operation::kBroadcast) &&
-         options(a.plan) == options(b.plan) && goes_in_stages(a) == goes_in_stages(b);
+         options(a.plan) == options(b.plan) && a.goes_in_stages() == b.goes_in_stages();
 }
 
 Plan plan_of_batch(const Call& first, const std::string& title) {
   Plan plan = first.plan;
   plan.title = title;
-  plan.hierarchy_from = goes_in_stages(first) ? 0 : UINT64_MAX;
+  plan.hierarchy_from = first.goes_in_stages() ? 0 : UINT64_MAX;
   return plan;
 }
 

@@ -91,8 +91,7 @@ void Queue::admit(std::shared_ptr<Request> request, Endings& endings) {
   if (is_new) {
     const Call& call = request->call();
     announce(Notice::kStarted, request->key, signature_of(call));
-    if (call.is_on_device != (call.plan.carrier == Carrier::kVendorOnDevice))
-      announce(Notice::kMisplaced, request->key);
+    if (call.is_misplaced()) announce(Notice::kMisplaced, request->key);
   } else if (first.is_claimed) {
     successors_.push_back(std::move(request));  // on another rank, the first may be over by now
   } else {

@@ -33,7 +33,7 @@ class Request {
 
 using Requests = std::vector<std::shared_ptr<Request>>;
 
-// All that `stand_ins` needs to know about a request.
+// All that `StandIn::parse` needs to know about a request.
 std::string describe_for_joined(Request& request);
 
 // A call that matches another rank's. Its inputs are zeros, and its results are thrown away.

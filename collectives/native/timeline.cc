@@ -37,7 +37,7 @@ bool is_on() { return recording.load(std::memory_order_relaxed); }
 
 Span::Span(const Call& call) : title(call.plan.title), channel_(call.plan.channel) {
   if (!is_on()) return;
-  for (const Tensor& input : call.inputs) bytes_ += input.bytes();
+  bytes_ = call.input_bytes();
   began_ = now();
 }
 

@@ -1,4 +1,4 @@
-// Records when each call waited and when it moved data, for `collectives/timeline.py` to collect.
+// Records when each call waited and when it moved data, for `collectives/timeline/` to collect.
 #pragma once
 
 #include <string>

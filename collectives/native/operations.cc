@@ -1,0 +1,273 @@
+#include "operations.h"
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#include "error.h"
+#include "kernels.h"
+#include "waiter.h"
+
+namespace rankwise {
+namespace {
+
+size_t product(const Shape& shape, size_t first_axis) {
+  size_t count = 1;
+  for (size_t axis = first_axis; axis < shape.size(); ++axis) count *= shape[axis];
+  return count;
+}
+
+int64_t sum(const Shape& numbers) {
+  return std::accumulate(numbers.begin(), numbers.end(), int64_t{0});
+}
+
+Shape with_rows(Shape shape, int64_t rows) {
+  if (shape.empty()) return {rows};
+  shape[0] = rows;
+  return shape;
+}
+
+Shape even_splits(int64_t rows, int ranks) {
+  Shape splits(ranks, rows / ranks);
+  std::fill_n(splits.begin(), rows % ranks, rows / ranks + 1);
+  return splits;
+}
+
+Sizes times(const Shape& rows, size_t row_length) {
+  Sizes counts;
+  for (int64_t count : rows) counts.push_back(count * row_length);
+  return counts;
+}
+
+Buffer as_elements(const Tensor& tensor, std::byte* result) {
+  return {tensor.data, result, product(tensor.shape, 0), tensor.dtype};
+}
+
+Buffer as_bytes(const Tensor& tensor, std::byte* result) {
+  return {tensor.data, result, tensor.bytes(), DType::kUint8};
+}
+
+size_t row_bytes(const Tensor& tensor) { return product(tensor.shape, 1) * tensor.element_bytes; }
+
+// One buffer per input, each with a result of the same shape.
+std::vector<Buffer> mirror_inputs(Call& call, Buffer (*view)(const Tensor&, std::byte*)) {
+  std::vector<Buffer> buffers;
+  buffers.reserve(call.inputs.size());
+  for (const Tensor& input : call.inputs)
+    buffers.push_back(view(input, call.allocate(buffers.size(), input.shape)));
+  return buffers;
+}
+
+Transfer transfer_of(const Call& call, const Buffer* buffers, size_t count,
+                     const size_t* send_counts = nullptr, const size_t* recv_counts = nullptr) {
+  return {buffers, count, send_counts, recv_counts, call.plan.op, call.plan.root, call.stream};
+}
+
+std::string objection_to_scalar(const Tensor& tensor) {
+  return tensor.shape.empty() ? "the value is a scalar, which has no rows to split. Pass a tensor "
+                                "of at least one dimension."
+                              : "";
+}
+
+std::string objection_to_splits(const Shape& splits, int64_t rows, int ranks) {
+  const auto fits = [&](int64_t split) { return 0 <= split && split <= rows; };
+  if (int(splits.size()) == ranks && std::all_of(splits.begin(), splits.end(), fits) &&
+      sum(splits) == rows)
+    return "";
+  std::string listed;
+  for (int64_t split : splits) listed += (listed.empty() ? "" : ", ") + std::to_string(split);
+  return "splits is [" + listed + "]. Pass " + std::to_string(ranks) +
+         " counts, one per rank and none negative, that add up to the value's " +
+         std::to_string(rows) + " rows.";
+}
+
+}  // namespace
+
+Operations::Operations(Fabric& fabric)
+    : fabric_(fabric), host_(fabric), opening_(fabric, host_), host_table_(table_of(&host_)) {}
+
+void Operations::attach_hierarchy(const NodeLayout& layout, Operations& node, Operations* lane) {
+  node_ = &node;
+  hierarchy_.emplace(layout, lane ? &lane->host_ : nullptr, *fabric_.progress);
+}
+
+void Operations::run(Call& call, const std::shared_ptr<void>& unfinished) {
+  unfinished_ = unfinished;
+  switch (call.plan.operation) {
+    case Operation::kAllreduce:
+      return allreduce(call);
+    case Operation::kReducescatter:
+      return reducescatter(call);
+    case Operation::kBroadcast:
+      return broadcast(call);
+    case Operation::kAllgather:
+      return allgather(call);
+    case Operation::kAlltoall:
+      return alltoall(call);
+    case Operation::kBarrier:
+      return opening_.hold(call);
+    case Operation::kJoin:
+      return join(call);
+  }
+}
+
+void Operations::allreduce(Call& call) {
+  const auto buffers = mirror_inputs(call, as_elements);
+  const Transfer transfer = transfer_of(call, buffers.data(), buffers.size());
+  if (call.goes_in_stages()) return allreduce_in_stages(call, transfer);
+  if (call.plan.uses_vendor()) {
+    opening_.hold(call);
+    return carry(call, &HostCollectives::allreduce, &TransportTable::allreduce, transfer);
+  }
+  const Packing packing(transfer, {call.plan.compression, call.plan.prescale, call.plan.postscale});
+  if (packing.all().size() > opening_.payload_capacity()) {
+    opening_.hold(call);
+    return host_.allreduce(packing);
+  }
+  // Small enough to ride in the opening. Every rank then reduces all of it, in rank order.
+  const KeepSubnormals exact;
+  opening_.hold(call, "", [&](std::byte* to) { packing.pack(packing.all(), to); });
+  std::vector<const std::byte*> sources(fabric_.size);
+  for (int peer = 0; peer < fabric_.size; ++peer)
+    if (peer != fabric_.rank) sources[peer] = opening_.payload(peer);
+  packing.reduce(packing.all(), sources);
+}
+
+void Operations::allreduce_in_stages(Call& call, const Transfer& transfer) {
+  opening_.hold(call);
+  const TransportTable& node = call.plan.uses_vendor() ? node_->vendor_table_ : node_->host_table_;
+  hierarchy_->allreduce(call, transfer, node);
+}
+
+void Operations::join(Call& call) {
+  const std::string recipe = opening_.wait_as_joined(call);
+  copy(call.allocate(0, {int64_t(recipe.size())}),
+       reinterpret_cast<const std::byte*>(recipe.data()), recipe.size());
+}
+
+void Operations::broadcast(Call& call) {
+  const auto buffers = mirror_inputs(call, as_bytes);
+  const Transfer transfer = transfer_of(call, buffers.data(), buffers.size());
+  const Packing packing(transfer);
+  if (call.plan.uses_vendor() || packing.all().size() > opening_.payload_capacity()) {
+    opening_.hold(call);
+    return carry(call, &HostCollectives::broadcast, &TransportTable::broadcast, transfer);
+  }
+  opening_.hold(call, "", [&](std::byte* to) {
+    if (fabric_.rank == call.plan.root) packing.pack(packing.all(), to);
+  });
+  packing.unpack(packing.all(), opening_.payload(call.plan.root));
+}
+
+void Operations::reducescatter(Call& call) {
+  const Tensor& input = call.inputs[0];
+  const Shape stated =
+      open_with_numbers(call, call.splits.value_or(Shape{0}), objection_to_scalar(input));
+  const Shape rows = call.splits ? stated : even_splits(input.shape[0], fabric_.size);
+  const std::string objection = objection_to_splits(rows, input.shape[0], fabric_.size);
+  if (!objection.empty()) throw SharedError(Code::kInvalidArgument, objection);
+
+  const Buffer buffer =
+      as_elements(input, call.allocate(0, with_rows(input.shape, rows[fabric_.rank])));
+  const Sizes counts = times(rows, product(input.shape, 1));
+  carry(call, &HostCollectives::reducescatter, &TransportTable::reducescatter,
+        transfer_of(call, &buffer, 1, counts.data()));
+}
+
+void Operations::allgather(Call& call) {
+  const size_t tensors = call.inputs.size();
+  Shape own_rows;
+  for (Tensor& input : call.inputs) {
+    if (input.shape.empty()) input.shape = {1};
+    own_rows.push_back(input.shape[0]);
+  }
+  if (tensors == 1 && !call.plan.uses_vendor()) return allgather_one_on_host(call);
+  const Shape all_rows = open_with_numbers(call, own_rows, "");
+
+  for (size_t index = 0; index < tensors; ++index) {
+    const Tensor& input = call.inputs[index];
+    Shape rows;
+    for (int peer = 0; peer < fabric_.size; ++peer)
+      rows.push_back(all_rows[peer * tensors + index]);
+    const Buffer buffer = as_bytes(input, call.allocate(index, with_rows(input.shape, sum(rows))));
+    const Sizes counts = times(rows, row_bytes(input));
+    carry(call, &HostCollectives::allgather, &TransportTable::allgather,
+          transfer_of(call, &buffer, 1, nullptr, counts.data()));
+  }
+}
+
+// Each rank's rows ride in the opening, behind their number, if they fit there on all ranks.
+void Operations::allgather_one_on_host(Call& call) {
+  const Tensor& input = call.inputs[0];
+  const size_t room = opening_.payload_capacity() - sizeof(int64_t);
+  opening_.hold(call, "", [&](std::byte* to) {
+    std::memcpy(to, input.shape.data(), sizeof(int64_t));
+    if (input.bytes() <= room) copy(to + sizeof(int64_t), input.data, input.bytes());
+  });
+  Shape rows(fabric_.size);
+  for (int peer = 0; peer < fabric_.size; ++peer)
+    std::memcpy(&rows[peer], opening_.payload(peer), sizeof(int64_t));
+
+  const Buffer buffer = as_bytes(input, call.allocate(0, with_rows(input.shape, sum(rows))));
+  const Sizes counts = times(rows, row_bytes(input));
+  if (*std::max_element(counts.begin(), counts.end()) > room)
+    return host_.allgather(transfer_of(call, &buffer, 1, nullptr, counts.data()));
+  std::byte* to = buffer.recv;
+  for (int peer = 0; peer < fabric_.size; to += counts[peer++])
+    copy(to, opening_.payload(peer) + sizeof(int64_t), counts[peer]);
+}
+
+void Operations::alltoall(Call& call) {
+  const Tensor& input = call.inputs[0];
+  const int ranks = fabric_.size;
+  const int64_t rows = input.shape.empty() ? 0 : input.shape[0];
+  const Shape sent = call.splits ? *call.splits : even_splits(rows, ranks);
+  opening_.hold(call, input.shape.empty() ? objection_to_scalar(input)
+                                          : objection_to_splits(sent, rows, ranks));
+
+  const Sizes one_number(ranks, sizeof(int64_t));
+  for (int peer = 0; peer < ranks; ++peer)
+    std::memcpy(fabric_.outbox(peer), &sent[peer], sizeof(int64_t));
+  fabric_.exchange(one_number, one_number);
+  Shape& received = call.received_splits = Shape(ranks);
+  for (int peer = 0; peer < ranks; ++peer)
+    std::memcpy(&received[peer], fabric_.inbox(peer), sizeof(int64_t));
+
+  const Buffer buffer = as_bytes(input, call.allocate(0, with_rows(input.shape, sum(received))));
+  const Sizes send_counts = times(sent, row_bytes(input));
+  const Sizes recv_counts = times(received, row_bytes(input));
+  carry(call, &HostCollectives::alltoall, &TransportTable::alltoall,
+        transfer_of(call, &buffer, 1, send_counts.data(), recv_counts.data()));
+}
+
+void Operations::carry(const Call& call, HostMethod host_method, VendorMethod vendor_method,
+                       Transfer transfer) {
+  if (!call.plan.uses_vendor()) return (host_.*host_method)(transfer);
+  void* token = nullptr;
+  if (call.keep_alive && vendor_table_.wait) transfer.pending = &token;
+  call_transport(vendor_table_.*vendor_method, vendor_table_.self, transfer);
+  if (!token) return;
+  // `Channel::close` drains the waiter, so `this` outlives the job.
+  waiter::add([this, token, title = std::string(call.plan.title), tensors = call.keep_alive,
+               unfinished = unfinished_.lock()] {
+    char error[kErrorBytes] = "";
+    if (vendor_table_.wait(vendor_table_.self, token, error))
+      fabric_.progress->fail(failure_of(title, error));
+  });
+}
+
+Shape Operations::open_with_numbers(Call& call, const Shape& own, const std::string& objection) {
+  const size_t bytes = own.size() * sizeof(int64_t);
+  Shape all(own.size() * fabric_.size);
+  if (bytes > opening_.payload_capacity()) {
+    opening_.hold(call, objection);
+    host_.gather(own.data(), bytes, all.data());
+    return all;
+  }
+  opening_.hold(call, objection, [&](std::byte* to) { std::memcpy(to, own.data(), bytes); });
+  for (int peer = 0; peer < fabric_.size; ++peer)
+    std::memcpy(&all[peer * own.size()], opening_.payload(peer), bytes);
+  return all;
+}
+
+}  // namespace rankwise

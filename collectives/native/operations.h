@@ -1,0 +1,55 @@
+// What each operation does: it opens the call, works out the shapes, and has the data carried.
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "call.h"
+#include "hierarchy.h"
+#include "host_collectives.h"
+#include "opening.h"
+
+namespace rankwise {
+
+class Operations {
+ public:
+  explicit Operations(Fabric& fabric);
+
+  // One call at a time. A transfer that outlasts it holds on to `unfinished`.
+  void run(Call& call, const std::shared_ptr<void>& unfinished);
+
+  void attach_vendor(const TransportTable& table) { vendor_table_ = table; }
+  // `node` and `lane` must outlive this.
+  void attach_hierarchy(const NodeLayout&, Operations& node, Operations* lane);
+  const TransportTable& host_table() const { return host_table_; }
+  bool may_outlast_calls() const { return vendor_table_.wait; }
+  void count_refusal() { opening_.count_refusal(); }
+
+ private:
+  void allreduce(Call& call);
+  void allreduce_in_stages(Call& call, const Transfer& transfer);
+  void join(Call& call);
+  void broadcast(Call& call);
+  void reducescatter(Call& call);
+  void allgather(Call& call);
+  void allgather_one_on_host(Call& call);
+  void alltoall(Call& call);
+
+  using HostMethod = void (HostCollectives::*)(const Transfer&);
+  using VendorMethod = TransportTable::Method TransportTable::*;
+  void carry(const Call& call, HostMethod, VendorMethod, Transfer transfer);
+
+  // Opens the call, and returns the `own` numbers of every rank, end to end.
+  Shape open_with_numbers(Call& call, const Shape& own, const std::string& objection);
+
+  Fabric& fabric_;
+  HostCollectives host_;
+  Opening opening_;
+  const TransportTable host_table_;
+  TransportTable vendor_table_{};
+  Operations* node_ = nullptr;
+  std::optional<Hierarchy> hierarchy_;
+  std::weak_ptr<void> unfinished_;
+};
+
+}  // namespace rankwise
