@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import tensorflow as tf
+from tensorflow.python.framework.ops import EagerTensor
 
 from devices.errors import list_choices, name_ranks
 
@@ -49,9 +50,15 @@ _SINGLE: tuple[tuple[object, ...], ...] = ((),)
 
 def flatten(values: Any, function: str) -> tuple[Layout, list[Any]]:
     """The leaves of a nest, each as a tensor, `tf.IndexedSlices` or None."""
-    if isinstance(values, tf.Tensor):
+    if type(values) is EagerTensor:
         return Layout((values.dtype,), _SINGLE), [values]
-    leaves = tf.nest.flatten(values)
+    try:
+        leaves = tf.nest.flatten(values)
+    except TypeError as error:
+        raise TypeError(
+            f"{function} cannot put the values in an order that all ranks share: {error}. Give "
+            "each dict keys that can be sorted."
+        ) from None
     paths = None
     if not (
         type(values) in _SEQUENCES
@@ -62,13 +69,24 @@ def flatten(values: Any, function: str) -> tuple[Layout, list[Any]]:
 
     kinds: list[Any] = []
     for index, leaf in enumerate(leaves):
-        if isinstance(leaf, tf.IndexedSlices):
-            kinds.append(Sparse(leaf.values.dtype, leaf.indices.dtype))
-            continue
-        if leaf is not None and not isinstance(leaf, tf.Tensor):
-            leaf = leaves[index] = to_tensor(leaf, function, Layout((), paths).label(index))
-        kinds.append(None if leaf is None else leaf.dtype)
+        if type(leaf) is EagerTensor:
+            kinds.append(leaf.dtype)
+        elif leaf is None:
+            kinds.append(None)
+        else:
+            leaves[index], kind = _converted(leaf, function, Layout((), paths).label(index))
+            kinds.append(kind)
     return Layout(tuple(kinds), paths), leaves
+
+
+def _converted(leaf: Any, function: str, label: str) -> tuple[Any, Any]:
+    """The leaf as TensorFlow's own, and its kind."""
+    if not isinstance(leaf, tf.IndexedSlices):
+        tensor = to_tensor(leaf, function, label)
+        return tensor, tensor.dtype
+    values = to_tensor(leaf.values, function, f"{label}.values")
+    indices = to_tensor(leaf.indices, function, f"{label}.indices")
+    return tf.IndexedSlices(values, indices, leaf.dense_shape), Sparse(values.dtype, indices.dtype)
 
 
 def unflatten(values: Any, layout: Layout, leaves: list[Any]) -> Any:
@@ -81,13 +99,22 @@ def unflatten(values: Any, layout: Layout, leaves: list[Any]) -> Any:
 
 def to_tensor(value: object, function: str, label: str = "the value") -> tf.Tensor:
     try:
-        return tf.convert_to_tensor(value)
+        tensor = tf.convert_to_tensor(value)
     except (TypeError, ValueError) as error:
         raise TypeError(
             f"{function} cannot send {label}, a {type(value).__name__}. Pass a dense tensor, "
             "variable, NumPy array or number; for other objects use broadcast_object or "
             "allgather_object."
         ) from error
+    if type(tensor) is EagerTensor:
+        return tensor
+    if tf.executing_eagerly():
+        raise TypeError(
+            f"{function} cannot send {label}, {tensor.name}, which belongs to a graph and has no "
+            "value here. Make the call inside that tf.function, or return the tensor from it."
+        )
+    # Assigning to a TensorFlow 1 reference variable gives a dtype such as float32_ref.
+    return tensor if tensor.dtype == tensor.dtype.base_dtype else tf.identity(tensor)
 
 
 def check_movable(dtype: tf.DType, function: str, label: str) -> None:

@@ -26,7 +26,13 @@ def register() -> None:
 
 
 def _gradient(op: Any, *upstream: Any) -> Gradients:
-    plan = decode(tf.get_static_value(op.inputs[0]))
+    encoded = tf.get_static_value(op.inputs[0])
+    if encoded is None:  # TensorFlow traces one function for all ops of a type, whatever the plan
+        raise NotImplementedError(
+            "A collective cannot be differentiated in forward mode. Use tf.GradientTape in place "
+            "of tf.autodiff.ForwardAccumulator."
+        )
+    plan = decode(encoded)
     adjoint = _Adjoint(plan, f"gradient of {plan.title}", received_splits=op.outputs[-2])
     previous = gradient_of.set(op.outputs[-1])
     try:

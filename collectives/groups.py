@@ -163,11 +163,12 @@ def _link_world() -> Link:
 
 def new_group(ranks: Iterable[SupportsIndex]) -> Group:
     """A group of these global ranks. Every rank of the job calls this, with the same ranks."""
-    from .objects import allgather_object
+    from .objects import allgather_object, check_eager
 
     world = link_of(None)
     session = active_session()
     with world:
+        check_eager("new_group")
         members = _checked_ranks(ranks, world.size)
     # On the same channel as all other calls, so that a rank which is elsewhere gets an error.
     wishes = allgather_object(members, name="new_group") if world.is_settled else None

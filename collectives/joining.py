@@ -5,7 +5,7 @@ import time
 import numpy as np
 import tensorflow as tf
 
-from . import order
+from . import order, xla
 from .groups import Group, Link, link_of
 from .launch import launch, ready_link
 from .objects import exchange
@@ -29,6 +29,9 @@ def join(*, group: Group | None = None) -> tf.Tensor:
         return _join(link)
     if by_name.is_building():
         return by_name.join(link)
+    if xla.is_compiling():
+        with link:
+            xla.check(Plan(link, _JOIN, "join"), [])  # which refuses it
     with order.next_turn() as turn:
         last = tf.py_function(lambda: _join(link), [], tf.int32)
         turn.append(last.op)

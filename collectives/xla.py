@@ -62,6 +62,8 @@ def check(plan: Plan, values: Sequence[tf.Tensor]) -> None:
     for label, value in zip(plan.labels, values, strict=True):
         if reason is None and not value.shape.is_fully_defined():
             reason = f"{label} has shape {value.shape} while tracing, which tf.ensure_shape can fix"
+        if reason is None and value.dtype.name not in _ELEMENT_TYPES:
+            reason = f"{label} has dtype {value.dtype.name}"
     if reason is not None:
         raise RuntimeError(
             f"{plan.signature.title} cannot run inside jit_compile=True: {reason}. Call it outside "

@@ -14,7 +14,14 @@ _recording: Recording | None = None
 
 def start_timeline(path: "str | os.PathLike[str]") -> None:
     """Starts writing a timeline to rank 0's `path`, in place of any other. Every rank calls it."""
-    record(active_session().team, path)
+    team = active_session().team
+
+    def check() -> None:
+        if not isinstance(path, str | os.PathLike) and (team.rank == 0 or path is not None):
+            raise ConfigurationError(f"start_timeline({path!r}) is not valid. Pass a file name.")
+
+    team.together(check)
+    record(team, path)
 
 
 def stop_timeline() -> None:
@@ -28,13 +35,7 @@ def stop_timeline() -> None:
 def record(team: MpiTeam, path: "str | os.PathLike[str] | None") -> None:
     """Does nothing if `path` is None on the first rank."""
     global _recording
-
-    def check() -> Path | None:
-        if path is not None and not isinstance(path, str | os.PathLike):
-            raise ConfigurationError(f"start_timeline({path!r}) is not valid. Pass a file name.")
-        return None if path is None else Path(path)
-
-    if (chosen := team.together(check)[0]) is not None:
+    if (chosen := team.allgather(None if path is None else Path(path))[0]) is not None:
         finish()
         _recording = Recording(team, chosen)
 

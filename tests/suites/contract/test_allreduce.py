@@ -182,8 +182,8 @@ def test_sparse_stays_sparse(op, dtype, wrap, rank, size):
     assert_same(dense, np.float32(size if op == "sum" else 1), roundings=2)
 
 
-def test_sparse_with_a_list_for_its_shape(size):
-    result = allreduce(tf.IndexedSlices(tf.ones([1, 2]), tf.constant([1]), [2, 2]), "sum")
+def test_sparse_made_of_arrays_and_lists(size):
+    result = allreduce(tf.IndexedSlices(np.ones([1, 2], np.float32), [1], [2, 2]), "sum")
     assert_same(tf.convert_to_tensor(result), np.float32([[0, 0], [size, size]]))
 
 

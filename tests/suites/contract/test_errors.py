@@ -8,6 +8,7 @@ import tensorflow as tf
 
 import collectives
 from collectives import allgather, allreduce, alltoall, barrier, broadcast, reducescatter
+from devices import ConfigurationError
 
 
 @pytest.fixture(autouse=True)
@@ -22,6 +23,18 @@ def ones(*shape):
 
 def sparse(rows):
     return tf.IndexedSlices(ones(1, 2), tf.constant([0]), tf.constant([rows, 2]))
+
+
+def of_a_finished_trace():
+    leaked = []
+    tf.function(lambda x: leaked.append(x), autograph=False)(tf.constant(1.0))
+    return leaked[0]
+
+
+def in_forward_mode():
+    x = ones(2)
+    with tf.autodiff.ForwardAccumulator(x, x):
+        allgather(x)
 
 
 # What the last rank calls, what the others call, and what the message must say.
@@ -66,6 +79,8 @@ BAD_CALLS = [
     (lambda: allreduce({"w": True}), TypeError, r"values\['w'\], which has dtype bool. Cast it"),
     (lambda: allreduce([object()]), TypeError, r"values\[0\], a object"),
     (lambda: allreduce(tf.ragged.constant([[1], []])), TypeError, "RaggedTensor"),
+    (lambda: allreduce({1: 1.0, "a": 1.0}), TypeError, "keys that can be sorted"),
+    (lambda: allreduce([of_a_finished_trace()]), TypeError, r"values\[0\].*belongs to a graph"),
     (lambda: allgather(None), TypeError, "NoneType"),
     (lambda: allreduce(1.0, "avg"), ValueError, "op='avg' is not valid.*sum, mean, min"),
     (lambda: reducescatter([1.0], ["sum"]), ValueError, r"op=\['sum'\]"),
@@ -86,6 +101,9 @@ BAD_CALLS = [
     (lambda: reducescatter(1.0), tf.errors.InvalidArgumentError, "scalar"),
     (lambda: collectives.route("string"), ValueError, "dtype='string'"),
     (tf.function(lambda: collectives.allgather_object(1)), RuntimeError, "inside tf.function"),
+    (tf.function(lambda: collectives.new_group([0])), RuntimeError, "new_group cannot run inside"),
+    (lambda: collectives.start_timeline(None), ConfigurationError, "Pass a file name"),
+    (in_forward_mode, NotImplementedError, "forward mode. Use tf.GradientTape"),
 ]
 
 
@@ -100,6 +118,11 @@ def test_bad_input_on_one_rank_fails_that_call_everywhere(peers, rank):
     for _ in range(2):
         with pytest.raises(error, match="root=99" if rank == 1 else "rank 1 passed invalid"):
             broadcast(1.0, 99 if rank == 1 else 0)
+
+
+def test_a_symbolic_tensor_on_one_rank_fails_that_call_everywhere(peers, rank):
+    with pytest.raises(TypeError if rank == 1 else tf.errors.FailedPreconditionError):
+        allreduce(of_a_finished_trace() if rank == 1 else 1.0)
 
 
 def test_bad_splits_on_one_rank(peers, rank, size):

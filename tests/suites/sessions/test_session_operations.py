@@ -43,6 +43,16 @@ def test_a_named_nest_with_sparse_and_absent_values(session, rank, size):
     assert list(result["rows"].indices) == list(range(size))
 
 
+def test_the_result_of_assigning_to_a_reference_variable(session, size):
+    variable = v1.Variable(np.zeros(size), use_resource=False)
+    session.run(variable.initializer)
+    assigned = v1.assign_add(variable, np.ones(size))
+    assert assigned.dtype.name == "float64_ref"
+    total, own = session.run([allreduce(assigned, "sum"), reducescatter(assigned, "sum")])
+    assert_same(total, np.full(size, size, np.float64))
+    assert_same(own, np.float64([size]))
+
+
 def test_moving_every_dtype(session, rank, size):
     fetches, expected = [], []
     for dtype in MOVABLE:

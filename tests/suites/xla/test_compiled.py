@@ -122,6 +122,8 @@ def test_disagreement_is_an_error(rank, size):
         (collectives.allgather, "only dense allreduce, broadcast and barrier can"),
         (lambda x: total(tf.IndexedSlices(x, tf.constant([0]))), "only dense"),
         (lambda x: total(x[x > 0]), r"the value has shape \(None,\) while tracing"),
+        (lambda x: collectives.join(), "only dense"),
+        (lambda x: broadcast(tf.bitcast(x, tf.qint32)), "the value has dtype qint32"),
     ],
 )
 def test_what_cannot_be_compiled_is_refused(function, reason, size):
