@@ -39,6 +39,7 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
             devices.initialize(pin=False, comm=given)
     context = devices.current()
     world = _start_mpi()
+    _check_same_ranks(context, given or (world if context.size > 1 else None))
 
     job = jobs.Job(
         context,
@@ -107,6 +108,15 @@ def is_homogeneous() -> bool:
 def _nodes_with_this_local_rank(local_sizes: Sequence[int]) -> int:
     own = local_rank()
     return sum(own < each for each in local_sizes)
+
+
+def _check_same_ranks(context: devices.Context, comm: Any) -> None:
+    """They can differ if the script called `devices.initialize` first."""
+    if comm is not None and comm.size != context.size:
+        raise ValueError(
+            f"hvd.init would join {comm.size} ranks, but devices.initialize() has already joined "
+            f"{context.size}. Pass the same comm to both."
+        )
 
 
 def _checked_sets(process_sets: Any) -> list[ProcessSet]:

@@ -85,17 +85,18 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
 def remove_process_set(process_set: ProcessSet) -> bool:
     """Returns False for the global set, and for one that is not registered."""
     job = _with_dynamic_sets("remove_process_set")
-    if not process_set.process_set_id:
+    _check_is_set(process_set)
+    if process_set is global_process_set or process_set not in job.process_sets.values():
         return False
-    for part in process_set._parts:
-        _release(job.process_sets.pop(part.process_set_id or 0))
+    for number, each in list(job.process_sets.items()):
+        if each in process_set._parts:
+            _release(job.process_sets.pop(number))
     return True
 
 
 def group_of(process_set: ProcessSet) -> collectives.Group | None:
     """None is all ranks."""
-    if not isinstance(process_set, ProcessSet):
-        raise TypeError(f"process_set={process_set!r} is not valid. Pass a hvd.ProcessSet.")
+    _check_is_set(process_set)
     if process_set.process_set_id is None:
         raise ValueError(
             f"{process_set} is not registered. Pass it to hvd.init(process_sets=[...]) or "
@@ -113,12 +114,15 @@ def register_global(job: jobs.Job, comm: Any) -> None:
 def register(job: jobs.Job, process_set: ProcessSet) -> None:
     """A split communicator differs from rank to rank, and then each of its parts becomes a set."""
     if process_set.mpi_comm is None:
+        _check_is_new(job, process_set.ranks)
         _add(job, process_set)
         return
     own = _ranks_of(process_set.mpi_comm, job)
     parts = sorted({part for part in job.allgather(own) if part})
     if not parts:
         raise ValueError("ProcessSet got MPI.COMM_NULL on every rank. Pass a communicator.")
+    for part in parts:  # before any is added, so that a refusal leaves nothing behind
+        _check_is_new(job, list(part))
     own = own or parts[0]  # a rank that the split left out is an outsider to any part
     process_set.ranks = list(own)
     process_set._parts = [process_set if part == own else ProcessSet(part) for part in parts]
@@ -143,12 +147,19 @@ def release_all(job: jobs.Job) -> None:
     global_process_set.ranks, global_process_set.mpi_comm = [], None
 
 
-def _add(job: jobs.Job, process_set: ProcessSet) -> None:
-    ranks = process_set.ranks or []
+def _check_is_set(process_set: object) -> None:
+    if not isinstance(process_set, ProcessSet):
+        raise TypeError(f"process_set={process_set!r} is not valid. Pass a hvd.ProcessSet.")
+
+
+def _check_is_new(job: jobs.Job, ranks: list[int] | None) -> None:
     for other in job.process_sets.values():
         if other.ranks == ranks:
-            raise ValueError(f"{process_set} is a duplicate of {other}. Use that one.")
-    process_set._group = collectives.new_group(ranks)
+            raise ValueError(f"A set of ranks {ranks} is a duplicate of {other}. Use that one.")
+
+
+def _add(job: jobs.Job, process_set: ProcessSet) -> None:
+    process_set._group = collectives.new_group(process_set.ranks or [])
     process_set.process_set_id = next(n for n in count() if n not in job.process_sets)
     job.process_sets[process_set.process_set_id] = process_set
 

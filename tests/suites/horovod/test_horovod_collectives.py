@@ -62,6 +62,28 @@ def test_sets_from_a_communicator_can_be_added_later(rank):
         assert hvd.remove_process_set(own_part)
 
 
+def test_a_refused_duplicate_leaves_the_sets_as_they_were(rank, size):
+    own_part = hvd.add_process_set(MPI.COMM_WORLD.Split(rank % 2))
+    with pytest.raises(ValueError, match="duplicate"):
+        hvd.add_process_set(own_part)
+    assert hvd.remove_process_set(own_part)
+    assert not hvd.remove_process_set(own_part)
+    assert not hvd.remove_process_set(hvd.global_process_set)
+    assert hvd.allreduce(1, op=hvd.Sum) == size
+
+    middle = hvd.add_process_set([1])
+    with pytest.raises(ValueError, match=r"\[1\] is a duplicate"):
+        hvd.add_process_set(MPI.COMM_WORLD.Split(rank % 2))
+    assert hvd.remove_process_set(hvd.add_process_set([0, 2]))
+    assert hvd.remove_process_set(middle)
+
+
+def test_init_with_other_ranks_than_devices_has_joined(monkeypatch):
+    monkeypatch.setattr("horovod.common.job._job", None)  # as before the first hvd.init
+    with pytest.raises(ValueError, match=r"would join 1 ranks.*already joined 3"):
+        hvd.init(MPI.COMM_SELF)
+
+
 @pytest.mark.parametrize("ranks", [[], [0, 7], [0, 0]])
 def test_a_set_of_impossible_ranks(ranks):
     with pytest.raises(ValueError, match="new_group"):
