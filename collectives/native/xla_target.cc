@@ -134,7 +134,9 @@ Function* find_in_xla(const char* name) {
 }
 
 bool register_typed(std::string_view platform, ffi::Handler* target) {
-  const auto get_api = find_in_xla<const ffi::Api*()>("XLA_FFI_GetApi");
+  auto get_api = find_in_xla<const ffi::Api*()>("XLA_FFI_GetApi");
+  // tensorflow-cpu exports only the C++ function behind that one.
+  if (!get_api) get_api = find_in_xla<const ffi::Api*()>("_ZN3xla3ffi12GetXlaFfiApiEv");
   const ffi::Api* api = get_api ? get_api() : nullptr;
   if (!api || api->version.major != ffi::kMajorVersion || api->version.minor < ffi::kMinorVersion)
     return false;

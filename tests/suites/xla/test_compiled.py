@@ -6,7 +6,7 @@ import tensorflow as tf
 from support.answers import MOVABLE, OPS, REDUCIBLE, assert_same, reduced, values_by_rank
 
 import collectives
-from collectives import allreduce, broadcast
+from collectives import allreduce, broadcast, xla
 
 
 def compiled(function):
@@ -15,6 +15,13 @@ def compiled(function):
 
 def total(x, name=None):
     return allreduce(x, "sum", name=name)
+
+
+def test_the_two_tested_tensorflows_cover_both_calling_conventions():
+    version = tuple(map(int, tf.__version__.split(".")[:2]))
+    if (2, 15) < version < (2, 22):
+        pytest.skip("either convention may be in use")
+    assert xla._register("Host") == (version >= (2, 22))
 
 
 @pytest.mark.parametrize("op", OPS)
