@@ -15,6 +15,7 @@ from .lifecycle import (
 )
 from .registry import register
 from .team import Member, Team
+from .workers import is_child_of_rank
 
 __all__ = [
     "Backend",
@@ -28,6 +29,7 @@ __all__ = [
     "Verdict",
     "current",
     "initialize",
+    "is_child_of_rank",
     "is_initialized",
     "local_rank",
     "local_size",

@@ -56,7 +56,7 @@ def initialize(
         "hierarchical": hierarchical,
         "memory_growth": memory_growth,
     }
-    if workers.is_worker():
+    if workers.is_child_of_rank():
         _context = _context or workers.parents_context()
         return current()
     with _lock:
@@ -73,7 +73,7 @@ def initialize(
 def shutdown() -> None:
     """Closes all groups and transports. MPI stays up, so `initialize` can be called again."""
     global _session, _context
-    if workers.is_worker():  # which must not leave the job in its parent's name
+    if workers.is_child_of_rank():  # which must not leave the job in its parent's name
         return
     with _lock:
         session, _session, _context = _session, None, None

@@ -47,12 +47,13 @@ def parents_context() -> Context | None:
     return _ParentsContext(facts) if facts and facts["pid"] != os.getpid() else None
 
 
-def is_worker() -> bool:
+def is_child_of_rank() -> bool:
+    """Whether a rank started this process, by fork or spawn. It is then no rank itself."""
     return _owner not in (None, os.getpid()) or parents_context() is not None
 
 
 def check_is_rank() -> None:
-    if is_worker():
+    if is_child_of_rank():
         raise ConfigurationError(
             f"This process ({os.getpid()}) was started by a rank and is not one itself, so it "
             "cannot take part in collectives. Return the value to its parent, and make the call "

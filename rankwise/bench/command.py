@@ -14,7 +14,7 @@ import devices
 from collectives.transport import DTYPES, REDUCE_OPS
 from devices.launchers import own_launch
 from devices.lifecycle import active_session
-from devices.workers import is_worker
+from devices.workers import is_child_of_rank
 
 from . import plot
 from .options import COLLECTIVES, COMPILABLE, MODES, Options
@@ -121,7 +121,7 @@ def _check(options: Options, min_bytes: int, max_bytes: int, plot_file: Path | N
 def _launch(ranks: int, options: Options) -> NoReturn:
     """Becomes `rankwise run`, which starts this same command line as each rank."""
     launch = own_launch()
-    if launch and launch.fewest_processes > 1 and not is_worker():
+    if launch and launch.fewest_processes > 1 and not is_child_of_rank():
         raise devices.ConfigurationError(
             f"-n {ranks} would start a job inside each rank that {launch.launcher.name} has "
             "started. Leave out -n."

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from devices.launchers import Launch, own_launch
-from devices.workers import is_worker
+from devices.workers import is_child_of_rank
 
 from .evidence import evidence_for
 from .isolation import Failure, ask, asked
@@ -29,7 +29,7 @@ def examine(
     """
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     # A rank's child has the launcher's variables, and must not answer to them.
-    launch = None if is_worker() else own_launch()
+    launch = None if is_child_of_rank() else own_launch()
     report = _survey(ranks, seconds)
     report.launcher = launch.launcher.name if launch else None
     report.versions = installed_versions()
@@ -45,7 +45,7 @@ def examine(
 
     rank = None
     with ExitStack() as trial:
-        if is_worker():
+        if is_child_of_rank():
             report.problems.append(
                 "A rank of a running job started this process, so it cannot start or join one. "
                 "Run `rankwise doctor` in place of the script, or from a shell."

@@ -8,7 +8,6 @@ from contextlib import suppress
 from typing import Any
 
 import devices
-from devices.workers import is_worker
 
 from . import job as jobs
 from . import process_sets as sets
@@ -25,7 +24,7 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
     """
     if jobs.running():
         return
-    if is_worker():  # a data loader, say, which runs the script's first lines again
+    if devices.is_child_of_rank():  # such as a data loader, which reruns the script's start
         context = devices.initialize()
         nodes = [context.local_size] * context.node_count
         jobs.adopt(jobs.Job(context, None, False, False, local_sizes=nodes))
@@ -63,7 +62,7 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
 
 def shutdown() -> None:
     """`init` works again afterwards."""
-    if (job := jobs.running()) and not is_worker():
+    if (job := jobs.running()) and not devices.is_child_of_rank():
         sets.release_all(job)
         devices.shutdown()
     jobs.adopt(None)
