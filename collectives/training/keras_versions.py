@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, SupportsInt
 
 import tensorflow as tf
 
@@ -74,6 +74,14 @@ def step_counter(optimizer: Any) -> Any:
     """Keras 3's `iterations` is not always the variable itself."""
     inner = innermost(optimizer)
     return tf_variable(inner._iterations) if is_keras_3(inner) else inner.iterations
+
+
+def steps_per_execution(model: Any) -> SupportsInt:
+    """Keras 2 keeps it in a variable, which changes within an epoch unless it is 1."""
+    if is_keras_3(model):
+        return int(model.steps_per_execution)
+    variable: SupportsInt = model._steps_per_execution
+    return variable if int(variable) > 1 or model.autotune_steps_per_execution else 1
 
 
 def learning_rate_variable(optimizer: Any) -> Any | None:

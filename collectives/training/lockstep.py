@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from devices.errors import describe_exception, name_camps, name_ranks
 
+from ..graph_ops import HOST
 from ..groups import Group
 from ..launch import launch, ready_link
 from ..objects import allgather_object
@@ -31,6 +32,11 @@ class Point(IntEnum):
     END_OF_EPOCH = 3
     END = 4
     FAILURE = 5
+    SHORTCUT_TO_TRAINING = 6
+    SHORTCUT_TO_EVALUATION = 7
+
+
+_SHORTCUTS = (Point.SHORTCUT_TO_TRAINING, Point.SHORTCUT_TO_EVALUATION)
 
 
 class Meeting(NamedTuple):
@@ -47,28 +53,46 @@ class Lockstep:
         signature = Signature("a distributed model's fit or evaluate", None)
         self._plan = Plan(self.link, signature, "allgather", ("its progress",))
         self._rate: Any | None = None
-        self._agreed_rate = np.nan
+        with tf.init_scope(), tf.device(HOST):
+            self._agreed_rate = tf.Variable(np.nan, dtype=tf.float64, trainable=False)
         self._failure: Exception | None = None
 
     def follow_rate(self, variable: Any | None) -> None:
         """From now on, a change of this learning rate on any rank reaches all."""
         self._rate = variable
-        self._agreed_rate = np.nan if variable is None else float(variable.numpy())
+        self._agreed_rate.assign(np.nan if variable is None else float(variable.numpy()))
 
     def meet(self, point: Point, samples: int = 0, stop: bool = False) -> Meeting:
         """Every meeting is the same call, so a rank that has failed can join whichever is next."""
         rate = np.nan if self._rate is None else float(self._rate.numpy())
-        new_rate = np.nan if rate == self._agreed_rate else rate
+        new_rate = np.nan if rate == self._agreed_rate.numpy() else rate
         own = tf.constant([[point, samples, stop, new_rate]], tf.float64)
-        points, all_samples, stops, new_rates = launch(self._plan, [own])[0].numpy().T
+        while True:  # ranks that tried the shortcut have now seen that it is closed, and come back
+            points, all_samples, stops, new_rates = launch(self._plan, [own])[0].numpy().T
+            if not np.isin(points, _SHORTCUTS).any():
+                break
         if (points != point).any() or point is Point.FAILURE:
             self._fail(points)
         changed = new_rates[~np.isnan(new_rates)]
         if changed.size and self._rate is not None:
-            self._agreed_rate = changed[0]
+            self._agreed_rate.assign(changed[0])
             if rate != changed[0]:
                 self._rate.assign(changed[0])
         return Meeting(all_samples, self.link.ranks[stops.argmax()] if stops.any() else None)
+
+    def is_routine(self, is_training: bool, samples: tf.Tensor, rate: Any | None) -> tf.Tensor:
+        """A meeting inside the step's graph, which spares a step several trips through Python.
+
+        It says whether all ranks are here with equally many samples and an unchanged `rate`. If
+        not, each must `meet` next.
+        """
+        point = Point.SHORTCUT_TO_TRAINING if is_training else Point.SHORTCUT_TO_EVALUATION
+        with tf.device(HOST):
+            ready = tf.cast(samples, tf.float64)
+            if rate is not None:
+                ready *= tf.cast(tf.cast(rate, tf.float64) == self._agreed_rate, tf.float64)
+            own = tf.stack([float(point), ready, 0, 0])[None]
+            return (ready > 0) & tf.reduce_all(launch(self._plan, [own])[0] == own)
 
     @contextmanager
     def sharing_failures(self) -> Iterator[None]:

@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, wraps
-from typing import Any, TypeVar
+from typing import Any, SupportsInt, TypeVar
 
 import tensorflow as tf
 
@@ -16,7 +16,14 @@ from ..groups import Group, link_of
 from ..objects import broadcast_object
 from . import model_state, optimizer
 from .compilation import should_compile
-from .keras_versions import is_keras_3, keras_of, learning_rate_variable, set_untracked, tf_variable
+from .keras_versions import (
+    is_keras_3,
+    keras_of,
+    learning_rate_variable,
+    set_untracked,
+    steps_per_execution,
+    tf_variable,
+)
 from .lockstep import Lockstep, Point
 from .losses import scale_summed_losses
 from .options import Options
@@ -187,11 +194,11 @@ class _Distribution:
     def _from_root(self, value: Any) -> Any:
         return broadcast_object(value, self._lockstep.link.ranks[0], group=self._group)
 
-    def _start_together(
-        self, is_training: bool, step: Step, batch: Any, weight: tf.Tensor | None
-    ) -> None:
+    def _start_together(self, is_training: bool, step: Step, source: Any) -> None:
         model = self._model
-        step.build(batch, weight)
+        step.build(source)
+        # A rank may have failed, have no data, or be in another loop.
+        self._lockstep.meet(Point.TRAINING_STEP if is_training else Point.EVALUATION_STEP)
         model_state.broadcast_state(model, self._group, self._lockstep.link.ranks[0], is_training)
         if is_training:
             self._lockstep.follow_rate(learning_rate_variable(model.optimizer))
@@ -209,16 +216,19 @@ class _Distribution:
     def _make_function(self, is_training: bool, original: Any, force: bool = False) -> Any:
         if force or is_training not in self._steps:
             compiled = should_compile(self._model, self._options)
-            self._steps[is_training] = Step(self._model, self._options, is_training, compiled)
-        function = partial(self._advance, is_training, self._steps[is_training])
+            self._steps[is_training] = Step(
+                self._model, self._options, self._lockstep, is_training, compiled
+            )
+        per_call = steps_per_execution(self._model)
+        function = partial(self._advance, is_training, self._steps[is_training], per_call)
         setattr(self._model, "train_function" if is_training else "test_function", function)
         return function
 
-    def _advance(self, is_training: bool, step: Step, batches: Iterator[Any]) -> Logs:
-        model = self._model
+    def _advance(
+        self, is_training: bool, step: Step, per_call: SupportsInt, batches: Iterator[Any]
+    ) -> Logs:
         if not self._passes or self._passes[-1].is_training != is_training:
             return self._single_batch(is_training, step, batches)
-        per_call = model.steps_per_execution if is_keras_3(model) else model._steps_per_execution
         return self._passes[-1].advance(step, batches, int(per_call))
 
     def _single_batch(self, is_training: bool, step: Step, batches: Iterator[Any]) -> Logs:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from .batches import next_batch, samples_in
 from .lockstep import Lockstep, Meeting, Point
 from .steps import Logs, Step
 
@@ -25,7 +26,7 @@ class Pass:
         model: Any,
         lockstep: Lockstep,
         is_training: bool,
-        before_first_step: Callable[[Step, Any, tf.Tensor | None], None] | None,
+        before_first_step: Callable[[Step, Any], None] | None,
     ) -> None:
         self._model, self._lockstep = model, lockstep
         self.is_training = is_training
@@ -48,22 +49,39 @@ class Pass:
     def advance(self, step: Step, batches: Iterator[Any], most_steps: int) -> Logs:
         """Keras's `train_function` or `test_function`."""
         for taken in range(most_steps):
-            batch, samples = _next_batch(batches)
-            if not samples and not taken:
+            had_batch = self._take_step(step, batches)
+            if not had_batch and not taken:
                 self._check_had_samples()
                 raise StopIteration
-            if not samples:
+            if not had_batch or self.first_to_stop is not None:
                 break
-            meeting = self._meet(samples, stop=False)
-            if self.first_to_stop is not None:
-                break
-            ratio = samples * len(meeting.samples) / meeting.samples.sum()
-            weight = None if ratio == 1 else tf.constant(ratio, tf.float64)
-            if self._step is None and self._before_first_step is not None:
-                self._before_first_step(step, batch, weight)
-            self._step, self.last_samples = step, samples
-            self.logs = step.run(batch, weight)
         return self.logs
+
+    def _take_step(self, step: Step, batches: Iterator[Any]) -> bool:
+        """Returns whether there was a batch."""
+        source = step.source_of(batches)
+        if source is None:
+            return False
+        if self._before_first_step is not None:
+            self._before_first_step(step, source)
+            self._before_first_step = None
+        attempt = step.attempt(source)
+        if attempt is None:
+            return False
+        batch, logs = attempt
+        if logs is not None:
+            self._count(np.full(self._lockstep.link.size, samples_in(batch)))
+        else:
+            batch = batch if samples_in(batch) else next_batch(batches)
+            if batch is None:
+                return False
+            samples = self._meet(samples_in(batch), stop=False).samples
+            if self.first_to_stop is not None:
+                return True
+            ratio = samples_in(batch) * len(samples) / samples.sum()
+            logs = step.run(batch, None if ratio == 1 else tf.constant(ratio, tf.float64))
+        self._step, self.last_samples, self.logs = step, samples_in(batch), logs
+        return True
 
     def finish(self) -> None:
         """Keeps up with the ranks that still have samples, until none has or one wants to stop."""
@@ -85,9 +103,12 @@ class Pass:
         meeting = self._lockstep.meet(self._point, samples, stop)
         self._note_stop(meeting)
         if self.first_to_stop is None:
-            self.samples += meeting.samples
-            self.steps += meeting.samples > 0
+            self._count(meeting.samples)
         return meeting
+
+    def _count(self, samples: "np.typing.NDArray[Any]") -> None:
+        self.samples += samples
+        self.steps += samples > 0
 
     def _note_stop(self, meeting: Meeting) -> None:
         if self.first_to_stop is None and meeting.first_to_stop is not None:
@@ -99,18 +120,3 @@ class Pass:
             link = self._lockstep.link
             what = "train on" if self.is_training else "evaluate"
             raise empty_shard_error(link.ranks[link.rank], what)
-
-
-def _next_batch(batches: Iterator[Any]) -> tuple[Any, int]:
-    """The next batch with samples in it, and their number; or (None, 0) at the end."""
-    for batch in batches:
-        leaves = tf.nest.flatten(batch)
-        # Keras 3 sends None through tf.data as an Optional.
-        if any(isinstance(leaf, tf.experimental.Optional) for leaf in leaves):
-            leaves = [None if isinstance(x, tf.experimental.Optional) else x for x in leaves]
-            batch = tf.nest.pack_sequence_as(batch, leaves)
-        first = next(leaf for leaf in leaves if leaf is not None)
-        shape = first.shape if hasattr(first, "shape") else np.shape(first)
-        if samples := shape[0] if len(shape) else 1:
-            return batch, int(samples)
-    return None, 0

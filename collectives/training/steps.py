@@ -1,39 +1,71 @@
 """A model's train or test step, as a rank with samples runs it and as one without does."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from .keras_versions import is_keras_3, keras_of
+from .batches import next_batch, samples_as_tensor
+from .keras_versions import is_keras_3, keras_of, learning_rate_variable
+from .lockstep import Lockstep
 from .options import Options
 from .step_scope import StepScope, current_step
 
 Logs = dict[str, Any]
 
 
+class Attempt(NamedTuple):
+    batch: Any
+    logs: Logs | None
+    """None if the step was not routine, and so has not run."""
+
+
 class Step:
-    def __init__(self, model: Any, options: Options, is_training: bool, compiled: bool) -> None:
-        self._model, self._options, self._is_training = model, options, is_training
+    def __init__(
+        self, model: Any, options: Options, lockstep: Lockstep, is_training: bool, compiled: bool
+    ) -> None:
+        self._model, self._options, self._lockstep = model, options, lockstep
+        self._is_training = is_training
         self._latest: StepScope | None = None
 
-        def traced(function: Callable[..., Any]) -> Any:
+        def traced(function: Callable[..., Any], jit_compile: bool) -> Any:
             if model.run_eagerly:
                 return function
             return tf.function(
-                function, reduce_retracing=True, jit_compile=compiled, autograph=False
+                function, reduce_retracing=True, jit_compile=jit_compile, autograph=False
             )
 
-        self._run = traced(self._scoped_step)
-        self._idle = traced(self._replay)
+        self._run = traced(self._scoped_step, compiled)
+        self._idle = traced(self._replay, compiled)
+        self._run_if_routine = traced(self._routine_step, False)
 
-    def build(self, batch: Any, weight: tf.Tensor | None) -> None:
+    def source_of(self, batches: Iterator[Any]) -> Any | None:
+        """What `attempt` takes, or None at the end of the data.
+
+        Batches are fetched where plain Keras fetches them, so the model sees the same shapes:
+        inside the graph on Keras 2, and outside it on Keras 3.
+        """
+        is_in_graph = self._is_traced and not is_keras_3(self._model)
+        is_in_graph = is_in_graph and isinstance(batches, tf.data.Iterator)
+        return batches if is_in_graph else next_batch(batches)
+
+    def build(self, source: Any) -> None:
         """Creates the variables that the step uses, without running it."""
         model = self._model
-        if hasattr(self._run, "get_concrete_function") and not tf.config.functions_run_eagerly():
-            self._run.get_concrete_function(batch, weight)
+        if self._is_traced:
+            self._run_if_routine.get_concrete_function(source)
         elif not model.built and type(model).call is not keras_of(model).Model.call:
-            model(batch[0] if isinstance(batch, tuple) else batch)
+            model(source[0] if isinstance(source, tuple) else source)
+
+    def attempt(self, source: Any) -> Attempt | None:
+        """Meets the other ranks and, if the step is routine, runs it. None at the data's end."""
+        try:
+            batch, logs, has_run = self._run_if_routine(source)
+        except tf.errors.OutOfRangeError:
+            if isinstance(source, tf.data.Iterator):
+                return None
+            raise
+        return Attempt(source if batch is None else batch, logs if has_run.shape[0] else None)
 
     def run(self, batch: Any, weight: tf.Tensor | None) -> Logs:
         logs: Logs = self._run(batch, weight)
@@ -43,6 +75,32 @@ class Step:
         """Skips the forward pass, contributes zeros, and applies the same update as the others."""
         if self._latest and self._latest.idle_actions:
             self._idle()
+
+    @property
+    def _is_traced(self) -> bool:
+        return not self._model.run_eagerly and not tf.config.functions_run_eagerly()
+
+    def _routine_step(self, source: Any) -> tuple[Any, Any, tf.Tensor]:
+        """The batch if it was fetched here, the logs, and a tensor that is empty unless it ran.
+
+        Reading a tensor's value releases the GIL, and a busy thread then keeps it for 5 ms.
+        Reading its shape does not.
+        """
+        fetched = next(source) if isinstance(source, tf.data.Iterator) else None
+        batch = source if fetched is None else fetched
+        rate = learning_rate_variable(self._model.optimizer) if self._is_training else None
+        is_routine = self._lockstep.is_routine(self._is_training, samples_as_tensor(batch), rate)
+        logs = {}
+
+        def run() -> tuple[Any, tf.Tensor]:
+            nonlocal logs
+            logs = self._run(batch, None)
+            return logs, tf.zeros([1])
+
+        def skip() -> tuple[Any, tf.Tensor]:
+            return tf.nest.map_structure(_blank_like, logs, expand_composites=True), tf.zeros([0])
+
+        return fetched, *tf.cond(is_routine, run, skip)
 
     def _scoped_step(self, batch: Any, weight: tf.Tensor | None) -> Any:
         step = self._model.train_step if self._is_training else self._model.test_step
@@ -69,3 +127,10 @@ class Step:
         assert self._latest is not None
         for action in self._latest.idle_actions:
             action()
+
+
+def _blank_like(value: tf.Tensor | None) -> tf.Tensor | None:
+    """For the branch of a `tf.cond` that has nothing to say."""
+    if value is None:
+        return None
+    return tf.zeros([0] * (value.shape.rank or 0), value.dtype)

@@ -27,6 +27,7 @@ from collectives.training import (
     distribute,
     shard,
 )
+from collectives.training.lockstep import Lockstep, Point
 
 
 def compare(make, data=None, tolerance=2e-5, reference_data=None, **options):
@@ -60,6 +61,42 @@ def test_uneven_shards(mode):
 
 def test_datasets_of_unknown_length():
     compare(lambda seed: compiled(network(seed)), uneven_batches(knows_length=False))
+
+
+def test_even_steps_meet_inside_their_graph(rank, size, monkeypatch):
+    meetings, meet = [], Lockstep.meet
+    monkeypatch.setattr(Lockstep, "meet", lambda *a, **k: meetings.append(a[1]) or meet(*a, **k))
+    x, y = samples(12 * size)
+    reference, model = compiled(network(0)), distribute(compiled(network(rank)))
+    reference.fit(x, y, size, verbose=0, shuffle=False)
+    model.fit(*shard((x, y)), 1, verbose=0, shuffle=False)
+    assert_trained_as_one(model, reference)
+    assert meetings.count(Point.TRAINING_STEP) == 2  # before the first step and after the last
+
+
+def test_empty_batches_are_skipped(rank, size):
+    batches = [samples(4, step) for step in range(3)]
+    own = list(batches)
+    for place in (rank, 2, 5):
+        own.insert(place, samples(0))
+    reference, model = compiled(network(0)), distribute(compiled(network(rank)))
+    reference.fit(dataset(batches), verbose=0)
+    model.fit(dataset(own), verbose=0)
+    assert_trained_as_one(model, reference)
+
+
+def test_ragged_sparse_and_missing_inputs_are_counted(rank, size):
+    class Mixed(keras.Model):
+        def test_step(self, data):
+            return {"step": tf.constant(float(rank)), "vector": tf.fill([2], float(rank))}
+
+    rows = tf.ones([rank + 1, 2])
+    expected = np.average(range(size), weights=range(1, size + 1))
+    for first in (tf.RaggedTensor.from_tensor(rows), tf.sparse.from_dense(rows), (None, rows)):
+        data = tf.data.Dataset.from_tensors((first, rows))
+        model = distribute(compiled(Mixed(), loss=None))
+        logs = model.evaluate(data, verbose=0, return_dict=True)
+        np.testing.assert_allclose([logs["step"], *logs["vector"]], expected)
 
 
 def test_arrays_with_every_sample_used_once(rank, size):
