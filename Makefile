@@ -51,7 +51,7 @@ format: .venv/dev
 clean:
 	rm -rf .venv .venv-* build dist *.egg-info
 
-include vendors.mk clusters.mk compat/compat.mk benchmarks/bench.mk
+include vendors.mk clusters.mk packaging.mk compat/compat.mk benchmarks/bench.mk
 
 $(UV):
 	$(PYTHON) -m venv .venv-tools

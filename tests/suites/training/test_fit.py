@@ -30,11 +30,11 @@ from collectives.training import (
 from collectives.training.lockstep import Lockstep, Point
 
 
-def compare(make, data=None, tolerance=2e-5, reference_data=None, **options):
+def compare(make, data=None, tolerance=2e-5, reference_data=None, make_reference=None, **options):
     own, combined = data or uneven_batches()
     fit = {"epochs": 2, "verbose": 0, "shuffle": False}
     with alone():
-        reference = make(0)
+        reference = (make_reference or make)(0)
         expected = reference.fit(
             reference_data or combined, validation_data=combined, **fit
         ).history
@@ -50,11 +50,13 @@ def compare(make, data=None, tolerance=2e-5, reference_data=None, **options):
     "mode", [{}, {"jit_compile": True}, {"run_eagerly": True}, {"steps_per_execution": 3}], ids=str
 )
 def test_uneven_shards(mode):
-    def make(seed):
+    def make(seed, mode=mode):
         metrics = ["accuracy", keras.metrics.AUC(name="auc")]
         return compiled(network(seed), keras.optimizers.Adam(0.05), metrics=metrics, **mode)
 
-    model = compare(make)
+    # Plain Keras 3.3 finds the end of the data within an execution by a step that fails half-way.
+    one_at_a_time = mode | {"steps_per_execution": 1}
+    model = compare(make, make_reference=lambda seed: make(seed, one_at_a_time))
     assert bool(model.jit_compile) == ("jit_compile" in mode)
     assert int(model.optimizer.iterations.numpy()) == 8
 
