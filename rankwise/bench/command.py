@@ -137,7 +137,7 @@ def _measure(options: Options, plot_file: Path | None, quiet: bool) -> Report:
     from .sweep import join, sweep  # it imports NumPy, which `--help` can do without
 
     os.environ.setdefault("RANKWISE_LOG_LEVEL", "warning")  # the report has its own heading
-    world = join(options, hierarchical=True)
+    world = join(options)
     is_first = world.rank == 0
     if plot_file:
         active_session().team.together(lambda: plot.check_can_draw(plot_file) if is_first else None)

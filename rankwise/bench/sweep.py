@@ -29,7 +29,16 @@ class _Ranks:
         return collectives.allgather_object(value)
 
 
-def join(options: Options, hierarchical: bool) -> devices.Context:
+def join(options: Options) -> devices.Context:
+    """With stages, unless the transport cannot carry them."""
+    try:
+        return _rejoin(options, hierarchical=True)
+    except devices.ConfigurationError:  # on every rank. Any other cause is raised again.
+        pass
+    return _rejoin(options, hierarchical=False)
+
+
+def _rejoin(options: Options, hierarchical: bool) -> devices.Context:
     devices.shutdown()
     return devices.initialize(
         options.backend, transport=options.transport, hierarchical=hierarchical
@@ -37,10 +46,7 @@ def join(options: Options, hierarchical: bool) -> devices.Context:
 
 
 def sweep(options: Options, progress: Progress) -> Report:
-    """Every case flat, and the allreduces in stages too where the job allows it.
-
-    The ranks have joined with `hierarchical=True`.
-    """
+    """After `join`: every case flat, and the allreduces in stages too where the job allows it."""
     world = devices.current()
     cases = _cases(options, world.size)
     job = _describe_job(options, world)
@@ -52,7 +58,7 @@ def sweep(options: Options, progress: Progress) -> Report:
     results: list[Result] = []
     for algorithm, chosen in passes.items():
         if devices.current().hierarchical != (algorithm == HIERARCHICAL):
-            join(options, hierarchical=algorithm == HIERARCHICAL)
+            _rejoin(options, hierarchical=algorithm == HIERARCHICAL)
         routes += [collectives.route(dtype, options.op) for dtype in options.dtypes]
         for case in chosen:
             results.append(_run(case, algorithm, options))

@@ -85,7 +85,12 @@ def test_gaudi(tmp_path):
     ("launcher", "ranks", "variants", "env"),
     [
         pytest.param(
-            [HOROVODRUN, "-np", 4, "-H", "localhost:4"], 4, ["plain"], {}, id="horovodrun"
+            [HOROVODRUN, "-np", 4, "-H", "localhost:4"],
+            4,
+            ["plain"],
+            {},
+            id="horovodrun",
+            marks=pytest.mark.exhaustive,
         ),
         pytest.param([MPIRUN, "-np", 2], 2, ["mixed", "xla", "mixed+xla"], {}, id="mpirun"),
         pytest.param([], 1, ["plain"], {}, id="no launcher"),
@@ -95,7 +100,10 @@ def test_gaudi(tmp_path):
             ["mixed+xla"],
             {"TF_USE_LEGACY_KERAS": "1"},
             id="tf_keras",
-            marks=pytest.mark.skipif(find_spec("tf_keras") is None, reason="only beside Keras 3"),
+            marks=[
+                pytest.mark.exhaustive,
+                pytest.mark.skipif(find_spec("tf_keras") is None, reason="only beside Keras 3"),
+            ],
         ),
     ],
 )

@@ -50,6 +50,22 @@ def test_flat_beside_hierarchical_with_progress_and_a_plot(tmp_path):
 
 
 @pytest.mark.once
+@pytest.mark.exhaustive
+def test_a_transport_that_cannot_carry_stages_is_timed_flat(tmp_path):
+    script = f"""
+        from rankwise.cli import main
+        from rankwise_plugins.cuda.nccl import NcclTransport
+
+        NcclTransport.copies = False
+        main(["bench", "allreduce", "--json", "-q", *{QUICK}])
+    """
+    env = rig.machine(tmp_path, "cuda") | several_nodes(2)
+    report = parsed(run_script(3, script, env=env).succeeded())
+    assert report["job"]["transport"] == "nccl"
+    assert {(row["algorithm"], row["wrong"]) for row in report["results"]} == {("flat", 0)}
+
+
+@pytest.mark.once
 def test_a_wrong_value_on_one_rank_fails_the_run():
     script = f"""
         import os

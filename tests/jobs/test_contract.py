@@ -11,7 +11,14 @@ def test_one_rank_needs_no_mpi_library():
     assert "1 rank on 1 node" in output
 
 
-@pytest.mark.parametrize("ranks", [2, 3, pytest.param(4, marks=pytest.mark.once)])
+@pytest.mark.parametrize(
+    "ranks",
+    [
+        2,
+        pytest.param(3, marks=pytest.mark.once),
+        pytest.param(4, marks=[pytest.mark.once, pytest.mark.exhaustive]),
+    ],
+)
 def test_shared_memory(ranks):
     suites = ["contract", "host"] + ["order"] * (ranks == 2)
     assert "mpi (shared memory" in run_suite(ranks, *suites).succeeded()
@@ -25,6 +32,7 @@ def test_between_nodes():
 
 
 @pytest.mark.once
+@pytest.mark.exhaustive
 def test_the_example_plugin_with_its_transport_written_in_python(tmp_path):
     source = shutil.copytree(REPOSITORY / "examples" / "plugin", tmp_path / "source")
     build = "from setuptools.build_meta import build_wheel; build_wheel('.')"
@@ -39,11 +47,13 @@ def test_the_example_plugin_with_its_transport_written_in_python(tmp_path):
 
 
 @pytest.mark.once
+@pytest.mark.exhaustive
 def test_eight_ranks():
     run_suite(8, "contract", select="lengths_that_end or same_bits or random_shapes").succeeded()
 
 
 @pytest.mark.once
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("env", [{}, several_nodes(2)], ids=["shared memory", "MPI"])
 def test_tensors_over_2_gib(env):
     script = """

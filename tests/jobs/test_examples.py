@@ -50,6 +50,7 @@ def test_the_custom_loop():
 
 
 @pytest.mark.once
+@pytest.mark.exhaustive
 def test_synthetic_resnet():
     options = "--batch-size", 2, "--image-size", 32, "--steps", 2
     output = run_python(2, EXAMPLES / "resnet50_synthetic.py", *options, deadline=600).succeeded()

@@ -27,6 +27,7 @@ def test_contract_and_fit(vendor, ranks, tmp_path):
 
 
 @pytest.mark.once
+@pytest.mark.exhaustive
 def test_cuda_when_tensorflow_keeps_its_stream(tmp_path):
     env = rig.machine(tmp_path, "cuda", hide_stream=True)
     run_suite(
