@@ -1,7 +1,20 @@
 """The native core, as `native/exports.cc` offers it."""
 
 import ctypes
-from ctypes import POINTER, byref, c_bool, c_char, c_double, c_int32, c_size_t, c_uint64, c_void_p
+from ctypes import (
+    POINTER,
+    byref,
+    c_bool,
+    c_char,
+    c_char_p,
+    c_double,
+    c_int,
+    c_int32,
+    c_size_t,
+    c_uint64,
+    c_void_p,
+    py_object,
+)
 from functools import cache
 from pathlib import Path
 
@@ -65,9 +78,11 @@ def library() -> ctypes.CDLL:
     core = ctypes.CDLL(str(path))
     core.rankwise_window_bytes.restype = c_size_t
     core.rankwise_idle_pool_bytes.restype = c_size_t
-    core.rankwise_instruction_set.restype = ctypes.c_char_p
+    core.rankwise_instruction_set.restype = c_char_p
+    core.rankwise_last_failure.restype = c_char_p
+    core.rankwise_allreduce_array.argtypes = (c_char_p, c_int, c_int, py_object, py_object)
     core.rankwise_hold_progress.restype = c_void_p
-    core.rankwise_take_timeline.restype = ctypes.c_char_p
+    core.rankwise_take_timeline.restype = c_char_p
     return core
 
 

@@ -32,7 +32,7 @@ def _gradient(op: Any, *upstream: Any) -> Gradients:
             "A collective cannot be differentiated in forward mode. Use tf.GradientTape in place "
             "of tf.autodiff.ForwardAccumulator."
         )
-    plan = decode(encoded)
+    plan = decode(encoded.tobytes())
     adjoint = _Adjoint(plan, f"gradient of {plan.title}", received_splits=op.outputs[-2])
     previous = gradient_of.set(op.outputs[-1])
     try:

@@ -73,7 +73,7 @@ def add(
 ) -> tf.Operation:
     arguments.setdefault("name", plan.operation)
     _, _, op, _ = op_def_library._apply_op_helper(
-        op_type, plan=on_host(plan.encoded), values=list(values), **arguments
+        op_type, plan=on_host(plan.array), values=list(values), **arguments
     )
     for output, shape in zip(op.outputs, shapes, strict=True):
         output.set_shape(shape)

@@ -4,23 +4,19 @@ They run at once even while a graph is being built for a Session. They also leav
 eager runtime unstarted, since it would take the devices that the Session has yet to choose from.
 """
 
-import ctypes
 import pickle
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from ctypes import byref, c_size_t, c_void_p
-from threading import get_ident
 from typing import Any, TypeVar
 
 import tensorflow as tf
 from tensorflow.python.eager.context import eager_mode
-from tensorflow.python.framework.errors_impl import exception_type_from_error_code
 
 from devices.errors import describe_exception
 
-from . import core, threads
 from .arguments import check_name, checked_root
+from .direct import gather_bytes
 from .groups import Group, Link, settle
 from .launch import ready_link
 from .plans import Plan, Signature
@@ -63,7 +59,8 @@ def exchange(
         with eager_mode():
             settle(link)
     plan = Plan(link, signature, "allgather", ("the pickle",), timeout=timeout)
-    rest = memoryview(_gather(plan, _HEADER.pack(len(payload), failure is not None) + payload))
+    own = _HEADER.pack(len(payload), failure is not None) + payload
+    rest = memoryview(gather_bytes(plan, own))
 
     pickles = []
     for rank in link.ranks:
@@ -76,23 +73,6 @@ def exchange(
             ) from failure
         pickles.append(part)
     return list(map(pickle.loads, pickles))
-
-
-def _gather(plan: Plan, own: bytes) -> bytes:
-    if get_ident() != threads.MAIN_THREAD:
-        threads.name_eager_caller(plan.signature.name)
-    encoded, holder, address, size = plan.encoded.tobytes(), c_void_p(), c_void_p(), c_size_t()
-    try:
-        code = core.library().rankwise_gather_bytes(
-            *(encoded, c_size_t(len(encoded)), own, c_size_t(len(own))),
-            *map(byref, (holder, address, size)),
-        )
-        result = bytes((ctypes.c_char * size.value).from_address(address.value or 0))
-    finally:
-        core.library().rankwise_free_bytes(holder)
-    if code:
-        raise exception_type_from_error_code(code)(None, None, result.decode(errors="replace"))
-    return result
 
 
 def check_eager(function: str) -> None:

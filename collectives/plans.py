@@ -84,7 +84,7 @@ class Plan:
         return self.uses_vendor and self.link.vendor is not None and self.link.vendor.on_device
 
     @cached_property
-    def encoded(self) -> "np.typing.NDArray[np.uint8]":
+    def encoded(self) -> bytes:
         function, name, call_fields = self.signature
         fields = (("operation", function), ("name", repr(name)), *call_fields)
         route = "the vendor's transport" if self.uses_vendor else "mpi"
@@ -112,12 +112,16 @@ class Plan:
             self.stands_in,
             *map(len, texts),
         )
-        return np.frombuffer(b"".join([header, *texts]), np.uint8)
+        return b"".join([header, *texts])
+
+    @property
+    def array(self) -> "np.typing.NDArray[np.uint8]":
+        return np.frombuffer(self.encoded, np.uint8)
 
     @cached_property
     def eager_tensor(self) -> tf.Tensor:
         with tf.device("/device:CPU:0"):
-            return tf.constant(self.encoded)
+            return tf.constant(self.array)
 
     @cached_property
     def changes_nothing(self) -> bool:
@@ -143,8 +147,7 @@ class RecordedPlan(NamedTuple):
     root: int
 
 
-def decode(array: "np.typing.NDArray[np.uint8]") -> RecordedPlan:
-    encoded = array.tobytes()
+def decode(encoded: bytes) -> RecordedPlan:
     header = _Header(*_HEADER.unpack_from(encoded))
     return RecordedPlan(
         group_of_channel(header.channel),

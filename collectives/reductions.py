@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.framework.ops import EagerTensor
 
-from . import gradients, sparse
+from . import direct, gradients, sparse
 from .arguments import (
     check_choice,
     check_name,
@@ -60,7 +60,8 @@ def allreduce(
         except TypeError:  # an unhashable argument, which the checks below will name
             known = None
         if known is not None and known.link.is_open:
-            return launch(known, [values])[0]
+            result = direct.try_allreduce(known, values)
+            return launch(known, [values])[0] if result is None else result
 
     link = ready_link(group)
     with link:

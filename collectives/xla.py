@@ -76,7 +76,7 @@ def describe(plan: Plan, values: Sequence[tf.Tensor]) -> bytes:
     numbers = [len(values)]
     for value in values:
         numbers += [value.dtype.as_datatype_enum, value.dtype.size, value.shape.rank, *value.shape]
-    return struct.pack(f"={len(numbers)}q", *numbers) + plan.encoded.tobytes()
+    return struct.pack(f"={len(numbers)}q", *numbers) + plan.encoded
 
 
 def custom_call(plan: Plan, values: Sequence[tf.Tensor]) -> list[tf.Tensor]:

@@ -158,7 +158,7 @@ class Matcher:
             )
 
     def _serve(self, twin: Link) -> None:
-        plan = Plan(twin, Signature("matching names", None), "allgather").encoded.tobytes()
+        plan = Plan(twin, Signature("matching names", None), "allgather").encoded
         settings = _Settings(
             twin.rank,
             twin.size,
