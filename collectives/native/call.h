@@ -74,6 +74,10 @@ class Call {
 
   // Memory for the result that has the dtype of `inputs[index]`.
   virtual std::byte* allocate(size_t index, const Shape& shape) = 0;
+  // Memory for a result like `inputs[index]`: that input's own, if nothing else will read it.
+  virtual std::byte* reuse_or_allocate(size_t index) {
+    return allocate(index, inputs[index].shape);
+  }
 
   size_t input_bytes() const {
     size_t total = 0;

@@ -50,8 +50,23 @@ Plan plan_of(tf::Context* context, const tf::OwnedStatus& status) {
   return Plan(api().TensorData(tensor.get()), api().TensorByteSize(tensor.get()));
 }
 
-OpCall::OpCall(tf::Context* context, bool is_full, bool on_device, const tf::OwnedStatus& status)
-    : Call(plan_of(context, status)), context_(context), status_(status) {
+bool SharedInputs::contains(size_t index) const {
+  const std::lock_guard lock(mutex_);
+  return indices_.count(index);
+}
+
+void SharedInputs::add(size_t index) {
+  const std::lock_guard lock(mutex_);
+  indices_.insert(index);
+}
+
+OpCall::OpCall(tf::Context* context, bool is_full, bool on_device, const tf::OwnedStatus& status,
+               SharedInputs* shared_inputs)
+    : Call(plan_of(context, status)),
+      context_(context),
+      status_(status),
+      first_value_(is_full ? 3 : 1),
+      shared_inputs_(shared_inputs) {
   is_on_device = on_device;
   if (on_device) {
     // Null on TensorFlow's built-in devices, which keep their stream to themselves.
@@ -64,7 +79,7 @@ OpCall::OpCall(tf::Context* context, bool is_full, bool on_device, const tf::Own
   }
   const int count = api().NumInputs(context);
   inputs.reserve(count);
-  for (int index = is_full ? 3 : 1; index < count; ++index) {
+  for (int index = first_value_; index < count; ++index) {
     const OwnedTensor tensor = input_of(context, index, status);
     Shape shape(api().NumDims(tensor.get()));
     for (size_t axis = 0; axis < shape.size(); ++axis) shape[axis] = api().Dim(tensor.get(), axis);
@@ -79,6 +94,20 @@ std::byte* OpCall::allocate(size_t index, const Shape& shape) {
   return is_on_device || bytes < pool::kSmallestBytes
              ? fresh_output(index, inputs[index].dtype, shape, bytes)
              : pooled_output(index, inputs[index].dtype, shape, bytes);
+}
+
+// An eager call's inputs belong to the script.
+std::byte* OpCall::reuse_or_allocate(size_t index) {
+  const Shape& shape = inputs[index].shape;
+  if (!shared_inputs_ || !plan.is_traced() || shared_inputs_->contains(index))
+    return allocate(index, shape);
+  const int candidate = first_value_ + index;
+  int forwarded = -1;
+  tf::Tensor* tensor = api().ForwardInputOrAllocateOutput(
+      context_, &candidate, 1, index, shape.data(), shape.size(), &forwarded, status_);
+  status_.check();
+  if (forwarded < 0) shared_inputs_->add(index);
+  return address_of(own(tensor));
 }
 
 void OpCall::return_numbers() {

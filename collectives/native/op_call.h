@@ -2,6 +2,8 @@
 #pragma once
 
 #include <functional>
+#include <mutex>
+#include <unordered_set>
 
 #include "call.h"
 #include "tensorflow_api.h"
@@ -28,12 +30,26 @@ void report_failure(tf::Context* context, Body body) {
 // Ends an asynchronous kernel, from any thread and after its compute function has returned.
 std::function<void()> callable_later(tf::Done* done);
 
+// The inputs of one op in a graph that TensorFlow would not let it overwrite. Asking costs an
+// output that is not from the pool when the answer is no, so each is asked about only until then.
+class SharedInputs {
+ public:
+  bool contains(size_t index) const;
+  void add(size_t index);
+
+ private:
+  mutable std::mutex mutex_;
+  std::unordered_set<size_t> indices_;
+};
+
 class OpCall final : public Call {
  public:
   // `is_full` says whether the op has the inputs and outputs of the full one in `tensorflow_op.cc`.
-  OpCall(tf::Context* context, bool is_full, bool on_device, const tf::OwnedStatus& status);
+  OpCall(tf::Context* context, bool is_full, bool on_device, const tf::OwnedStatus& status,
+         SharedInputs* shared_inputs = nullptr);
 
   std::byte* allocate(size_t index, const Shape& shape) override;
+  std::byte* reuse_or_allocate(size_t index) override;
   void return_numbers();
 
  private:
@@ -43,6 +59,8 @@ class OpCall final : public Call {
 
   tf::Context* const context_;
   const tf::OwnedStatus& status_;
+  const int first_value_;  // among the op's inputs
+  SharedInputs* const shared_inputs_;
   std::shared_ptr<std::vector<OwnedTensor>> held_;
 };
 

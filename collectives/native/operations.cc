@@ -49,12 +49,18 @@ Buffer as_bytes(const Tensor& tensor, std::byte* result) {
 
 size_t row_bytes(const Tensor& tensor) { return product(tensor.shape, 1) * tensor.element_bytes; }
 
+enum class Results { kApart, kMayOverwriteInputs };
+
 // One buffer per input, each with a result of the same shape.
-std::vector<Buffer> mirror_inputs(Call& call, Buffer (*view)(const Tensor&, std::byte*)) {
+std::vector<Buffer> mirror_inputs(Call& call, Buffer (*view)(const Tensor&, std::byte*),
+                                  Results results) {
   std::vector<Buffer> buffers;
   buffers.reserve(call.inputs.size());
-  for (const Tensor& input : call.inputs)
-    buffers.push_back(view(input, call.allocate(buffers.size(), input.shape)));
+  for (const Tensor& input : call.inputs) {
+    const size_t index = buffers.size();
+    buffers.push_back(view(input, results == Results::kApart ? call.allocate(index, input.shape)
+                                                             : call.reuse_or_allocate(index)));
+  }
   return buffers;
 }
 
@@ -112,7 +118,9 @@ void Operations::run(Call& call, const std::shared_ptr<void>& unfinished) {
 }
 
 void Operations::allreduce(Call& call) {
-  const auto buffers = mirror_inputs(call, as_elements);
+  const bool is_ours_alone = !call.goes_in_stages() && !call.plan.uses_vendor();
+  const auto buffers = mirror_inputs(
+      call, as_elements, is_ours_alone ? Results::kMayOverwriteInputs : Results::kApart);
   const Transfer transfer = transfer_of(call, buffers.data(), buffers.size());
   if (call.goes_in_stages()) return allreduce_in_stages(call, transfer);
   if (call.plan.uses_vendor()) {
@@ -146,7 +154,7 @@ void Operations::join(Call& call) {
 }
 
 void Operations::broadcast(Call& call) {
-  const auto buffers = mirror_inputs(call, as_bytes);
+  const auto buffers = mirror_inputs(call, as_bytes, Results::kApart);
   const Transfer transfer = transfer_of(call, buffers.data(), buffers.size());
   const Packing packing(transfer);
   if (call.plan.uses_vendor() || packing.all().size() > opening_.payload_capacity()) {

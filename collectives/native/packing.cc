@@ -49,11 +49,16 @@ void Packing::pack_piece(const Piece& piece, std::byte* to, Store store) const {
   else copy(to, from, piece.count * size_of(piece.wire), store);
 }
 
+// An input that is overwritten has just been read, so its lines are in the cache already.
+Store Packing::result_store(const Piece& piece) const {
+  return piece.buffer.recv == piece.buffer.send ? Store::kCached : result_store_;
+}
+
 void Packing::unpack_piece(const Piece& piece, const std::byte* from) const {
   std::byte* to = piece.buffer.recv + piece.tensor_offset;
   if (piece.is_compressed())
     kernels().convert({piece.wire, piece.buffer.dtype, from, to, piece.count, scaling_.postscale});
-  else copy(to, from, piece.count * size_of(piece.wire), result_store_);
+  else copy(to, from, piece.count * size_of(piece.wire), result_store(piece));
 }
 
 void Packing::pack(Range range, std::byte* to, Store store) const {
@@ -99,7 +104,7 @@ void Packing::reduce(Range range, const std::vector<const std::byte*>& sources,
       kernels().reduce(job);
       unpack_piece(piece, job.result);
     } else {
-      job.result_store = result_store_;
+      job.result_store = result_store(piece);
       job.prescale = scaling_.prescale;
       job.postscale = scaling_.postscale;
       job.result = piece.buffer.recv + piece.tensor_offset;

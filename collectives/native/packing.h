@@ -58,6 +58,7 @@ class Packing {
   template <class Visit>
   void for_each_piece(Range range, Visit visit) const;
   void pack_piece(const Piece& piece, std::byte* to, Store store) const;
+  Store result_store(const Piece& piece) const;
   void unpack_piece(const Piece& piece, const std::byte* from) const;
 
   const Transfer& transfer_;

@@ -79,6 +79,8 @@ struct Api {
   RANKWISE_TF_FUNCTION(void, GetInput, Context*, int, Tensor**, Status*);
   RANKWISE_TF_FUNCTION(Tensor*, AllocateOutput, Context*, int, DType, const int64_t*, int, size_t,
                        Status*);
+  RANKWISE_TF_FUNCTION(Tensor*, ForwardInputOrAllocateOutput, Context*, const int*, int, int,
+                       const int64_t*, int, int*, Status*);
   RANKWISE_TF_FUNCTION(void, SetOutput, Context*, int, const Tensor*, Status*);
   RANKWISE_TF_FUNCTION(void, OpKernelContext_Failure, Context*, Status*);
 

@@ -24,9 +24,9 @@ constexpr char kJoinOp[] = "RankwiseJoin";
 constexpr char kSiteOp[] = "RankwiseSite";
 
 template <bool kIsFull, bool kOnDevice>
-void compute(void*, tf::Context* context) {
+void compute(void* shared_inputs, tf::Context* context) {
   report_failure(context, [&](const tf::OwnedStatus& status) {
-    OpCall call(context, kIsFull, kOnDevice, status);
+    OpCall call(context, kIsFull, kOnDevice, status, static_cast<SharedInputs*>(shared_inputs));
     if (kIsFull) call.gradient_of = numbers_in(input_of(context, 2, status)).at(0);
     Channel::find(call.plan.channel)->run(call);
     if (kIsFull) call.return_numbers();
@@ -75,8 +75,10 @@ void register_kernels(const char* device_type) {
   add(kPlainOp,
       api().NewKernelBuilder(kPlainOp, device_type, nullptr, compute<false, kOnDevice>, nullptr),
       {"plan"});
+  const auto create = [](tf::Construction*) -> void* { return new SharedInputs; };
+  const auto destroy = [](void* kernel) { delete static_cast<SharedInputs*>(kernel); };
   add(kFullOp,
-      api().NewKernelBuilder(kFullOp, device_type, nullptr, compute<true, kOnDevice>, nullptr),
+      api().NewKernelBuilder(kFullOp, device_type, create, compute<true, kOnDevice>, destroy),
       {"plan", "splits", "gradient_of", "received_splits", "number"});
   const Names named_on_host = {"plan", "splits", "site", "received_splits", "number"};
   add(kNamedOp, named::collective_kernel(kNamedOp, device_type, kOnDevice), named_on_host);

@@ -67,3 +67,37 @@ def test_the_window_is_small_private_and_has_no_name(size):
     assert bool(windows) == (size > 1 and "shared memory" in route("float32"))
     assert all((each.st_mode & 0o777, each.st_nlink) == (0o600, 0) for each in windows)
     assert all(core.window_bytes(ranks) <= 17 << 20 for ranks in range(1, 257))
+
+
+@pytest.mark.parametrize("compression", [None, "float16"])
+@pytest.mark.parametrize("length", [3, 2_100_001])
+def test_a_graph_overwrites_only_inputs_that_nothing_else_reads(length, compression, rank, size):
+    pattern = np.arange(length, dtype=np.float32) % 31
+    variable, argument = tf.Variable(pattern * (rank + 1)), tf.constant(pattern * (rank + 1))
+
+    @tf.function
+    def step(given):
+        spent, kept, twice = given * 2, given * 3, given * 4
+        totals = allreduce(
+            [variable, given, spent, kept, twice, twice], "sum", compression=compression
+        )
+        return totals, kept + totals[3] - totals[3]
+
+    for _ in range(2):  # the first run learns which inputs are shared
+        totals, kept = step(argument)
+        for factor, total in zip([1, 1, 2, 3, 4, 4], totals, strict=True):
+            assert_same(total, pattern * factor * sum(range(size + 1)))
+        for factor, value in [(1, variable), (1, argument), (3, kept)]:
+            assert_same(tf.identity(value), pattern * factor * (rank + 1))
+
+
+def test_a_spent_input_needs_no_memory_for_its_result(peers):
+    if "hierarchical" in route("float32"):
+        pytest.skip("stages keep their results apart")
+    step = tf.function(lambda x: allreduce(x * 2))
+    value = tf.ones([5 << 20])
+    allreduce(value)
+    idle = core.library().rankwise_idle_pool_bytes()
+    results = [step(value), step(value)]
+    assert core.library().rankwise_idle_pool_bytes() == idle
+    assert (results[1].numpy() == 2).all()
