@@ -10,10 +10,8 @@ from typing import Any
 import numpy as np
 from networks import convnet
 
-from rankwise.bench.timing import median_of_slowest
-
 from .libraries import LIBRARIES, Library, tensorflow
-from .together import check_trained_together, world
+from .together import check_trained_together, pause, world
 
 tf = tensorflow()
 keras = tf.keras
@@ -24,36 +22,45 @@ def dense_network() -> Any:
     return keras.Sequential([keras.Input((784,)), *hidden, keras.layers.Dense(10, "softmax")])
 
 
-def measure_all(library: str, blocks: int, steps: int) -> dict[str, dict[str, float]]:
+def measure_all(library: str, blocks: int, steps: int) -> dict[str, list[float]]:
+    """Per case, the time of a step in each block."""
     started = LIBRARIES[library]()
     results = {}
     for name, network, rows in (("Dense", dense_network, 32), ("Convnet", convnet, 128)):
         for is_busy in (False, True):
             seconds = _step_seconds(started, network(), rows, is_busy, blocks, steps)
-            results[name + ", busy thread" * is_busy] = {"seconds": seconds}
+            results[name + ", busy thread" * is_busy] = seconds
     return results
 
 
 def _step_seconds(
     library: Library, model: Any, rows: int, is_busy: bool, blocks: int, steps: int
-) -> float:
+) -> list[float]:
     generator = np.random.default_rng(world.rank)
     images = generator.random((rows, *model.input_shape[1:]), np.float32)
     batch = images, generator.integers(0, 10, rows)
     callbacks = library.compile(model, keras.optimizers.SGD(), "sparse_categorical_crossentropy")
+    starts: list[float] = []
     ends: list[float] = []
-    clock = keras.callbacks.LambdaCallback(
-        on_batch_end=lambda *_, **__: ends.append(time.perf_counter())
-    )
+
+    def after_step(number: int, logs: object) -> None:
+        if number % (1 + steps) == 0:  # this one was traced, or found the caches cold
+            starts.append(time.perf_counter())
+        elif number % (1 + steps) == steps:
+            ends.append(time.perf_counter())
+            pause()
+
+    clock = keras.callbacks.LambdaCallback(on_batch_end=after_step)
     before = model.get_weights()
     in_memory = tf.data.Dataset.from_tensors(batch).repeat()
     with _fed_by_busy_thread(batch, in_memory) if is_busy else nullcontext(in_memory) as data:
-        world.barrier()
-        total = (1 + blocks) * steps  # the first block traces the step, and is not counted
+        pause()
+        total = (1 + blocks) * (1 + steps)  # the first block warms up
         model.fit(data, steps_per_epoch=total, callbacks=[*callbacks, clock], verbose=0)
     if type(library) is not Library:
         check_trained_together(before, model.get_weights())
-    return median_of_slowest(np.diff(ends[steps - 1 :: steps]).tolist(), world) / steps
+    slowest = np.max(world.allgather(np.subtract(ends, starts)[1:]), axis=0)
+    return [float(block) / steps for block in slowest]
 
 
 @contextmanager

@@ -3,8 +3,10 @@
 import hashlib
 import math
 import os
+import signal
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -13,6 +15,8 @@ from mpi4py import MPI
 
 from rankwise.bench.cases import Case, samples_of
 from rankwise.bench.timing import Sample, measure
+
+from . import RELAY_VARIABLE
 
 
 class World:
@@ -36,6 +40,14 @@ class World:
 
 
 world = World()
+
+
+def pause() -> None:
+    """Stops all threads of all ranks until `relay.py` gives this job its next turn."""
+    world.barrier()
+    Path(os.environ[RELAY_VARIABLE], str(os.getpid())).write_text(str(world.size))
+    signal.raise_signal(signal.SIGSTOP)
+    world.barrier()
 
 
 def sum_samples(shapes: Sequence[Sequence[int]], dtype: Any = np.float32) -> list[Sample]:

@@ -11,11 +11,11 @@ from support.jobs import REPOSITORY
 
 import collectives
 import devices
-from collectives import transport
+from collectives import training, transport
 from devices import tensorflow_devices
 
-MODULES = (devices, tensorflow_devices, transport)
-PUBLIC = {module.__name__: module.__all__ for module in (*MODULES, collectives)}
+MODULES = (devices, tensorflow_devices, transport, collectives, training)
+PUBLIC = {module.__name__: module.__all__ for module in MODULES}
 
 
 def signature(function):
@@ -50,7 +50,9 @@ def describe_class(name, kind):
 def describe(module):
     for short in module.__all__:
         name, value = f"{module.__name__}.{short}", getattr(module, short)
-        if inspect.isclass(value):
+        if module is collectives and short in transport.__all__:
+            yield name
+        elif inspect.isclass(value):
             yield from describe_class(name, value)
         else:
             yield name + (signature(value) if callable(value) else "")

@@ -1,0 +1,72 @@
+"""Runs jobs side by side, of which only one at a time is not stopped.
+
+A job hands over wherever its ranks call `pause`. Turns of a second cancel drift that turns of a
+whole job cannot, which matters where the result is a small difference between two times.
+"""
+
+import os
+import signal
+import sys
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from harness import Job, Rounds
+from ranks import RELAY_VARIABLE
+
+POLL_SECONDS = 0.05
+
+
+class _Runner:
+    """Each rank leaves a file in `folder`, named by its process id, before it stops itself."""
+
+    def __init__(self, job: Job, folder: Path, pool: ThreadPoolExecutor) -> None:
+        folder.mkdir()
+        self._folder = folder
+        job = replace(job, environment={**job.environment, RELAY_VARIABLE: str(folder)})
+        self.outcome: Future[Any] = pool.submit(job.run)
+
+    def wait_for_pause(self) -> None:
+        while not self.outcome.done() and not self._is_paused():
+            time.sleep(POLL_SECONDS)
+
+    def resume(self) -> None:
+        for mark in list(self._folder.iterdir()):
+            mark.unlink()
+            if _is_stopped(mark.name):
+                os.kill(int(mark.name), signal.SIGCONT)
+
+    def _is_paused(self) -> bool:
+        marks = list(self._folder.iterdir())
+        are_stopped = bool(marks) and all(_is_stopped(mark.name) for mark in marks)
+        return are_stopped and len(marks) == int(marks[0].read_text())
+
+
+def _is_stopped(process_id: str) -> bool:
+    try:
+        return "State:\tT" in Path("/proc", process_id, "status").read_text()
+    except OSError:
+        return False
+
+
+def in_relay(jobs: Mapping[str, Job], rounds: int) -> Rounds:
+    """As `harness.in_turns`. Every job must pause equally often."""
+    results: Rounds = []
+    for number in range(rounds):
+        print(f"Round {number + 1} of {rounds}: {', '.join(jobs)}", file=sys.stderr)
+        with TemporaryDirectory() as folder, ThreadPoolExecutor(len(jobs)) as pool:
+            runners = {name: _Runner(job, Path(folder, name), pool) for name, job in jobs.items()}
+            order = list(runners.values())
+            for runner in order:
+                runner.wait_for_pause()
+            while not all(runner.outcome.done() for runner in order):
+                for runner in order:
+                    runner.resume()
+                    runner.wait_for_pause()
+                order.reverse()
+        results.append({name: runner.outcome.result() for name, runner in runners.items()})
+    return results
