@@ -4,7 +4,7 @@ DEMO_ARGS ?=
 PYTEST_ARGS ?=
 SOAK_ROUNDS ?= 200
 # Many tests mostly wait, for a timeout or a simulated stream, so several run at once.
-PYTEST_JOBS ?= 2
+PYTEST_JOBS ?= 3
 
 UV := .venv-tools/bin/uv
 INSTALL := $(UV) pip install --quiet --compile-bytecode --constraint constraints.txt
@@ -18,25 +18,29 @@ export TF_CPP_MIN_LOG_LEVEL ?= 2
 # Every rank of every test would compile the same modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-exhaustive test-oldest soak lint format clean
+.PHONY: demo test test-slow test-exhaustive test-oldest soak lint format clean
 .DELETE_ON_ERROR:
 
 demo: .venv/installed
 	.venv/bin/rankwise run -n 2 .venv/bin/python examples/mnist.py $(DEMO_ARGS)
 
 test: .venv/dev cluster-tools
-	.venv/bin/$(PYTEST) -m "not exhaustive" $(PYTEST_ARGS)
+	.venv/bin/$(PYTEST) -m "not slow and not exhaustive" $(PYTEST_ARGS)
 
-# The rest of each matrix of cases, and the sanitizers.
-test-exhaustive: .venv/dev .venv/compat cluster-tools
+test-slow: .venv/dev .venv/compat
+	.venv/bin/$(PYTEST) -m "slow and not exhaustive" $(PYTEST_ARGS)
+
+# The rest of each matrix of cases. The simulated Gaudi needs the oldest TensorFlow.
+test-exhaustive: .venv/dev .venv-oldest/installed
 	.venv/bin/$(PYTEST) -m exhaustive $(PYTEST_ARGS)
+	.venv-oldest/bin/$(PYTEST) -m "exhaustive and not once" $(PYTEST_ARGS)
 
 soak: .venv/dev
 	SOAK_ROUNDS=$(SOAK_ROUNDS) .venv/bin/$(PYTEST) tests/soak $(PYTEST_ARGS)
 
 # The same wheel on the oldest TensorFlow, Keras, NumPy and Python that Rankwise supports.
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/$(PYTEST) -m "not once" $(PYTEST_ARGS)
+	.venv-oldest/bin/$(PYTEST) -m "not once and not exhaustive" $(PYTEST_ARGS)
 
 lint: .venv/dev
 	.venv/bin/ruff check .

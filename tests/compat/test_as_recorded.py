@@ -4,7 +4,13 @@ import pytest
 from support.differential import SCRIPT_NAMES, differences, observations, recorded
 
 
-@pytest.mark.parametrize("script", SCRIPT_NAMES)
+@pytest.mark.parametrize(
+    "script",
+    [
+        pytest.param(name, marks=[] if name == "eager" else pytest.mark.slow)
+        for name in SCRIPT_NAMES
+    ],
+)
 def test_the_layer(script, tmp_path):
     found = differences(recorded(script), observations(script, tmp_path))
     assert not found, "\n".join(found)

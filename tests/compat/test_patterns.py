@@ -43,6 +43,7 @@ def test_the_transport_follows_the_gpu_that_the_script_left_visible(tmp_path):
     assert "rankwise: warning" not in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("way", "transport"), [("config", "mpi"), ("config and visible", "nccl")])
 def test_pinning_through_a_session_config(way, transport, tmp_path):
     checks = f"""
@@ -54,6 +55,7 @@ def test_pinning_through_a_session_config(way, transport, tmp_path):
     assert output.count("rankwise: warning") == (transport == "mpi")
 
 
+@pytest.mark.slow
 def test_two_gpus_per_rank_in_turn_and_no_pinning(tmp_path):
     checks = """
         import horovod.tensorflow as hvd, tensorflow as tf
@@ -90,9 +92,16 @@ def test_gaudi(tmp_path):
             ["plain"],
             {},
             id="horovodrun",
-            marks=pytest.mark.exhaustive,
+            marks=pytest.mark.slow,
         ),
-        pytest.param([MPIRUN, "-np", 2], 2, ["mixed", "xla", "mixed+xla"], {}, id="mpirun"),
+        pytest.param(
+            [MPIRUN, "-np", 2],
+            2,
+            ["mixed", "xla", "mixed+xla"],
+            {},
+            id="mpirun",
+            marks=pytest.mark.slow,
+        ),
         pytest.param([], 1, ["plain"], {}, id="no launcher"),
         pytest.param(
             [MPIRUN, "-np", 2],
@@ -101,7 +110,7 @@ def test_gaudi(tmp_path):
             {"TF_USE_LEGACY_KERAS": "1"},
             id="tf_keras",
             marks=[
-                pytest.mark.exhaustive,
+                pytest.mark.slow,
                 pytest.mark.skipif(find_spec("tf_keras") is None, reason="only beside Keras 3"),
             ],
         ),
@@ -122,6 +131,7 @@ def test_keras_mnist(launcher, ranks, variants, env, tmp_path):
         assert len(list(tmp_path.glob(f"{variant}-?.keras"))) == 3
 
 
+@pytest.mark.slow
 def test_a_traced_step_that_broadcasts_after_its_first_batch():
     output = run_python(2, PATTERNS / "custom_step.py", deadline=DEADLINE).succeeded()
     assert output.count("trained alike") == 2

@@ -16,6 +16,7 @@ def parsed(output):
     return json.JSONDecoder().raw_decode(output, output.index('{\n  "job"'))[0]
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_every_collective_on_a_simulated_gpu(tmp_path):
     options = ["-n", "2", "--json", "-q", "-o", "mean", "-d", "float32", "-d", "bfloat16"]
@@ -50,7 +51,7 @@ def test_flat_beside_hierarchical_with_progress_and_a_plot(tmp_path):
 
 
 @pytest.mark.once
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_transport_that_cannot_carry_stages_is_timed_flat(tmp_path):
     script = f"""
         from rankwise.cli import main

@@ -6,6 +6,8 @@ import pytest
 from support.jobs import REPOSITORY, run_python, run_script, run_suite, several_nodes
 
 
+@pytest.mark.once
+@pytest.mark.slow
 def test_one_rank_needs_no_mpi_library():
     output = run_suite(None, "contract", "host", env={"MPI4PY_LIBMPI": "/nowhere"}).succeeded()
     assert "1 rank on 1 node" in output
@@ -15,7 +17,7 @@ def test_one_rank_needs_no_mpi_library():
     "ranks",
     [
         2,
-        pytest.param(3, marks=pytest.mark.once),
+        pytest.param(3, marks=[pytest.mark.once, pytest.mark.slow]),
         pytest.param(4, marks=[pytest.mark.once, pytest.mark.exhaustive]),
     ],
 )
@@ -24,6 +26,7 @@ def test_shared_memory(ranks):
     assert "mpi (shared memory" in run_suite(ranks, *suites).succeeded()
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_between_nodes():
     env = several_nodes(2) | {"RANKWISE_HIERARCHICAL_ALLREDUCE": "off"}
@@ -32,7 +35,7 @@ def test_between_nodes():
 
 
 @pytest.mark.once
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_example_plugin_with_its_transport_written_in_python(tmp_path):
     source = shutil.copytree(REPOSITORY / "examples" / "plugin", tmp_path / "source")
     build = "from setuptools.build_meta import build_wheel; build_wheel('.')"
@@ -53,7 +56,7 @@ def test_eight_ranks():
 
 
 @pytest.mark.once
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("env", [{}, several_nodes(2)], ids=["shared memory", "MPI"])
 def test_tensors_over_2_gib(env):
     script = """

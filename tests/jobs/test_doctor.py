@@ -21,6 +21,7 @@ def crashing_tensorflow(tmp_path):
     return {"PYTHONPATH": str(folder)}
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_the_preview_comes_true_on_a_simulated_gpu(tmp_path):
     timeline = tmp_path / "timeline.json"
@@ -93,6 +94,7 @@ def test_one_rank_needs_no_mpi_and_leaves_no_timeline(tmp_path):
     assert "`rankwise run` would fail" in report["warnings"][0]
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_a_crash_on_one_rank_is_told_once_by_the_first(crashing_tensorflow):
     broken = f'[ "$PMI_RANK" = 0 ] || export PYTHONPATH={crashing_tensorflow["PYTHONPATH"]}'

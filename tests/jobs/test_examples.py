@@ -23,6 +23,7 @@ def test_the_demo():
     assert output.count("The replicas are identical on all 2 ranks") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_the_demo_as_one_rank_on_an_npz(tmp_path):
     (x_train, y_train), (x_test, y_test) = load_digits(None)
@@ -32,6 +33,8 @@ def test_the_demo_as_one_rank_on_an_npz(tmp_path):
     assert accuracy_in(output) > 90
 
 
+@pytest.mark.once
+@pytest.mark.slow
 def test_warm_up_checkpoint_and_resume(tmp_path):
     script = EXAMPLES / "mnist_resume.py", "--checkpoints", tmp_path / "new", "--epochs"
     assert "after 63 steps" in run_python(2, *script, 1).succeeded()
@@ -45,6 +48,8 @@ def test_warm_up_checkpoint_and_resume(tmp_path):
     assert "(None, 10)" in run_python(None, "-c", load).succeeded()
 
 
+@pytest.mark.once
+@pytest.mark.slow
 def test_the_custom_loop():
     assert accuracy_in(run_python(2, EXAMPLES / "custom_loop.py").succeeded()) > 90
 

@@ -24,7 +24,12 @@ def announce(): print(f"fault at {time.time()}", flush=True)
 """
 HOST = r"\([\w.-]+\)"
 everywhere = pytest.mark.parametrize(
-    "where", ["shared memory", "nodes", pytest.param("cuda", marks=pytest.mark.exhaustive)]
+    "where",
+    [
+        "shared memory",
+        pytest.param("nodes", marks=pytest.mark.slow),
+        pytest.param("cuda", marks=pytest.mark.exhaustive),
+    ],
 )
 
 
@@ -94,6 +99,7 @@ def test_a_timeout_ends_the_job_even_if_the_script_catches_it(job, where):
     assert "This group has failed" in output
 
 
+@pytest.mark.slow
 def test_groups_that_wait_for_each_other(job):
     script = """
         groups = [collectives.new_group([0, 1]) for _ in range(2)]
@@ -103,6 +109,7 @@ def test_groups_that_wait_for_each_other(job):
     assert re.search(rf"rank [01] {HOST}: waiting in barrier 'in group [01]' at", output), output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["shared memory", "nodes"])
 def test_a_rank_that_freezes_in_a_transfer(job, where):
     script = """
@@ -156,6 +163,7 @@ def test_a_rank_that_never_initializes(job, first):
     assert "devices.initialize() has waited 2 s for the other ranks" in output
 
 
+@pytest.mark.slow
 def test_a_timeout_when_mpi_allows_one_thread_at_a_time(job):
     script = """
         import time, collectives, devices
@@ -251,6 +259,7 @@ def test_ctrl_c_in_a_collective(job, where):
     assert job.seconds_since_fault < 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", ["", "from mpi4py import MPI"], ids=["our MPI", "the script's"])
 def test_workers_are_not_ranks(job, first):
     script = f"""

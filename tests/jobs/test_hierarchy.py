@@ -8,12 +8,16 @@ from simulator import rig
 from support.jobs import run_script, run_suite, several_nodes
 
 LAYOUTS = {"2+2": (4, several_nodes(2)), "3+1": ((3, 1), {})}
-EVERYDAY = {("cpu", "3+1", "on")}
+SOONER = {
+    ("cpu", "3+1", "on"): [],
+    ("cuda", "2+2", "on"): [pytest.mark.slow],
+    ("gaudi", "3+1", "on"): [pytest.mark.slow],
+}
 
 
 def case(vendor, layout, switch):
     marks = [rig.needs_tensorflow_2_15 if vendor == "gaudi" else pytest.mark.once]
-    marks += [] if (vendor, layout, switch) in EVERYDAY else [pytest.mark.exhaustive]
+    marks += SOONER.get((vendor, layout, switch), [pytest.mark.exhaustive])
     return pytest.param(vendor, layout, switch, marks=marks)
 
 
@@ -37,7 +41,7 @@ def test_contract(vendor, layout, switch, tmp_path):
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("vendor", ["cpu", "cuda"])
+@pytest.mark.parametrize("vendor", ["cpu", pytest.param("cuda", marks=pytest.mark.slow)])
 def test_what_auto_and_the_switches_choose(vendor, tmp_path):
     script = """
         import os, numpy as np, tensorflow as tf

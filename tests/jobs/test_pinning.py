@@ -2,6 +2,7 @@
 
 import textwrap
 
+import pytest
 from simulator import rig
 from support.jobs import run_script
 
@@ -27,6 +28,7 @@ def job(ranks, env, script):
     return run_script(ranks, START + textwrap.dedent(script), env=env).succeeded()
 
 
+@pytest.mark.once
 def test_reordered_overlapping_and_private_views(tmp_path):
     script = """
         masks = ["3,1", f"GPU-{rig.uuid_of(3)}", "0", "4,2"]
@@ -41,6 +43,8 @@ def test_reordered_overlapping_and_private_views(tmp_path):
     job(4, rig.machine(tmp_path, "cuda", ",".join(["A:x"] * 5)), script)
 
 
+@pytest.mark.once
+@pytest.mark.slow
 def test_placements_that_are_refused_on_every_rank(tmp_path):
     script = """
         import socket, sys
@@ -70,6 +74,8 @@ def test_placements_that_are_refused_on_every_rank(tmp_path):
     job(3, rig.machine(tmp_path, "cuda", "A:x,A:x"), script)
 
 
+@pytest.mark.once
+@pytest.mark.slow
 def test_ranks_that_share_a_gpu_go_through_mpi(tmp_path):
     script = """
         refused("asks for nccl.*ranks .0, 1. share one", transport="nccl")
@@ -81,6 +87,8 @@ def test_ranks_that_share_a_gpu_go_through_mpi(tmp_path):
     assert output.count("nccl cannot start, so collectives go through") == 1
 
 
+@pytest.mark.once
+@pytest.mark.slow
 def test_mig_instances_train_through_mpi_and_without_xla(tmp_path):
     script = """
         rig.initialize()
@@ -107,6 +115,8 @@ FAILING_LIBRARY = """
 """
 
 
+@pytest.mark.once
+@pytest.mark.slow
 def test_nccl_failing_on_one_rank(tmp_path):
     env = rig.machine(tmp_path, "cuda") | {"SIM_FAILING_RANK": "1"}
     output = job(2, env, FAILING_LIBRARY.format("nccl"))
@@ -114,6 +124,8 @@ def test_nccl_failing_on_one_rank(tmp_path):
     assert "No route to host" in output
 
 
+@pytest.mark.once
+@pytest.mark.slow
 def test_a_link_that_fails_in_a_transfer_ends_the_job(tmp_path):
     script = """
         rig.initialize()

@@ -11,7 +11,7 @@ from support.jobs import REPOSITORY, TESTS, run_python, run_script, run_suite, s
 
 import collectives
 
-pytestmark = [pytest.mark.once, pytest.mark.exhaustive]
+pytestmark = [pytest.mark.once, pytest.mark.slow]
 
 FLAGS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1"]
 
@@ -68,6 +68,7 @@ def test_shared_memory_and_xla(sanitized):
     run_suite(2, "contract", "host", "xla", env=sanitized).succeeded()
 
 
+@pytest.mark.exhaustive
 def test_mpi_and_the_hierarchy(sanitized):
     env = sanitized | several_nodes(2) | {"RANKWISE_HIERARCHICAL_ALLREDUCE": "on"}
     run_suite(3, "contract", env=env).succeeded()

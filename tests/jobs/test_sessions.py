@@ -27,6 +27,7 @@ def test_two_ranks():
     assert "rankwise: warning" not in run_suite(2, "sessions", deadline=300).succeeded()
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_three_ranks_on_two_nodes():
     env = several_nodes(2) | {"RANKWISE_HIERARCHICAL_ALLREDUCE": "on"}
@@ -34,6 +35,7 @@ def test_three_ranks_on_two_nodes():
     run_suite(3, "sessions", select=select, env=env, deadline=300).succeeded()
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_one_rank():
     run_suite(None, "sessions", select="not hundreds", deadline=300).succeeded()
@@ -64,6 +66,7 @@ def test_stalls_are_reported_once_and_end_the_job():
     assert output.count("caught") == 2
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_a_rank_that_leaves_fails_the_others_calls():
     script = """
@@ -89,6 +92,7 @@ def test_a_rank_that_leaves_fails_the_others_calls():
     assert output.count("caught") == 3, output
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_shutdown_fails_a_run_that_waits_on_another_thread():
     script = """
@@ -104,6 +108,7 @@ def test_shutdown_fails_a_run_that_waits_on_another_thread():
     assert job(2, script).output.count("ended with OpError") == 2
 
 
+@pytest.mark.slow
 @pytest.mark.once
 def test_ctrl_c_ends_a_run_whose_names_never_meet():
     script = """
@@ -140,6 +145,7 @@ def check_sums(config, device):
 """
 
 
+@pytest.mark.slow
 def test_a_session_that_picks_its_own_gpu(tmp_path):
     script = """
         rig.initialize(pin=False)
@@ -150,6 +156,7 @@ def test_a_session_that_picks_its_own_gpu(tmp_path):
     assert output.count("go through host memory") == 1
 
 
+@pytest.mark.slow
 def test_a_session_that_sees_all_gpus_and_uses_one(tmp_path):
     script = """
         rig.initialize(pin=False)

@@ -11,9 +11,10 @@ from support.jobs import TESTS, run_python, run_script, run_suite
 @pytest.mark.parametrize(
     ("vendor", "ranks"),
     [
-        ("cuda", 2),
+        pytest.param("cuda", 2, marks=pytest.mark.once),
         pytest.param("cuda", 4, marks=[pytest.mark.once, pytest.mark.exhaustive]),
-        *(pytest.param("gaudi", ranks, marks=rig.needs_tensorflow_2_15) for ranks in (2, 4)),
+        pytest.param("gaudi", 2, marks=rig.needs_tensorflow_2_15),
+        pytest.param("gaudi", 4, marks=[rig.needs_tensorflow_2_15, pytest.mark.exhaustive]),
     ],
 )
 def test_contract_and_fit(vendor, ranks, tmp_path):
@@ -27,7 +28,7 @@ def test_contract_and_fit(vendor, ranks, tmp_path):
 
 
 @pytest.mark.once
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_cuda_when_tensorflow_keeps_its_stream(tmp_path):
     env = rig.machine(tmp_path, "cuda", hide_stream=True)
     run_suite(
@@ -42,6 +43,7 @@ def test_the_check_for_real_gpus_works_on_the_simulator(tmp_path):
     assert output.count("is right on") == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "vendor",
     [

@@ -4,17 +4,24 @@ from importlib.metadata import version
 from importlib.util import find_spec
 
 import pytest
-from support.jobs import TESTS, run_suite
+from support.jobs import run_suite
 
 # Tracing on Keras 3 is slow, and each rank repeats it.
 RANKS = 3 if version("keras").startswith("2.") else 2
-
-
-@pytest.mark.parametrize(
-    "path", sorted((TESTS / "suites/training").glob("test_*.py")), ids=lambda path: path.stem
+EVERYDAY = (
+    "test_shard or test_custom_loops or test_uneven_shards or test_even_steps or test_save_load "
+    "or test_all_follow_one_rank_that_stops"
 )
-def test_training(path):
-    run_suite(RANKS, path).succeeded()
+
+
+def test_the_everyday_part():
+    run_suite(RANKS, "training", select=EVERYDAY).succeeded()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", ["test_fit", "not test_fit"])
+def test_the_rest(part):
+    run_suite(RANKS, "training", select=f"{part} and not ({EVERYDAY})").succeeded()
 
 
 def test_xla():
@@ -24,4 +31,4 @@ def test_xla():
 @pytest.mark.exhaustive
 @pytest.mark.skipif(find_spec("tf_keras") is None, reason="only beside Keras 3")
 def test_tf_keras():
-    run_suite(2, "training", env={"TF_USE_LEGACY_KERAS": "1"}).succeeded()
+    run_suite(2, "training", env={"TF_USE_LEGACY_KERAS": "1"}, deadline=1500).succeeded()

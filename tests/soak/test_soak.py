@@ -10,7 +10,7 @@ import pytest
 from support.jobs import MPIEXEC, run, several_nodes
 from support.leftovers import nothing_left_behind
 
-pytestmark = pytest.mark.once
+pytestmark = [pytest.mark.once, pytest.mark.slow]
 
 # Each fault, and whether the job must survive it. A frozen rank never resumes; a paused one does.
 FAULTS = {"kill": False, "pause": True, "freeze": False, "delay": True, "exit": False}

@@ -44,7 +44,7 @@ def run(command, env=None, deadline=180, cwd=None):
         **(env or {}),
     }
     environment["PYTHONPATH"] = os.pathsep.join(
-        filter(None, [str(TESTS), environment.get("PYTHONPATH")])
+        filter(None, [str(TESTS), environment.get("PYTHONPATH"), str(TESTS / "support/site")])
     )
     # Away from the checkout, whose folders would shadow the installed packages.
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as log:
