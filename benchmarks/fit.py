@@ -7,9 +7,9 @@ from harness import HOROVODS, Job, on_this_machine, read_options
 from relay import in_relay
 from tables import microsecond_rows, show, speedup_rows
 
-options = read_options(__doc__)
+options = read_options(__doc__, rounds=2)
 connected = ["rankwise", *HOROVODS]
-arguments = {"blocks": 2, "steps": 2} if options.smoke else {"blocks": 5, "steps": 10}
+arguments = {"blocks": 2, "steps": 2} if options.smoke else {"blocks": 5, "steps": 8}
 rounds = in_relay(
     {name: Job("fit", name, on_this_machine(2), arguments) for name in ["unconnected", *connected]},
     options.rounds,

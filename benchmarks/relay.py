@@ -22,7 +22,10 @@ POLL_SECONDS = 0.05
 
 
 class _Runner:
-    """Each rank leaves a file in `folder`, named by its process id, before it stops itself."""
+    """A rank that pauses leaves a file in `folder`, named by its process id, and waits it out.
+
+    Ranks cannot stop themselves: Horovod's thread would keep MPI busy on one whose peer had.
+    """
 
     def __init__(self, job: Job, folder: Path, pool: ThreadPoolExecutor) -> None:
         folder.mkdir()
@@ -31,26 +34,24 @@ class _Runner:
         self.outcome: Future[Any] = pool.submit(job.run)
 
     def wait_for_pause(self) -> None:
-        while not self.outcome.done() and not self._is_paused():
+        while not self.outcome.done() and not self._have_all_paused():
             time.sleep(POLL_SECONDS)
+        self._signal(signal.SIGSTOP)
 
     def resume(self) -> None:
+        self._signal(signal.SIGCONT)
         for mark in list(self._folder.iterdir()):
             mark.unlink()
-            if _is_stopped(mark.name):
-                os.kill(int(mark.name), signal.SIGCONT)
 
-    def _is_paused(self) -> bool:
+    def _have_all_paused(self) -> bool:
+        """Each file holds the number of ranks."""
         marks = list(self._folder.iterdir())
-        are_stopped = bool(marks) and all(_is_stopped(mark.name) for mark in marks)
-        return are_stopped and len(marks) == int(marks[0].read_text())
+        return bool(marks) and marks[0].read_text() == str(len(marks))
 
-
-def _is_stopped(process_id: str) -> bool:
-    try:
-        return "State:\tT" in Path("/proc", process_id, "status").read_text()
-    except OSError:
-        return False
+    def _signal(self, number: int) -> None:
+        if not self.outcome.done():
+            for mark in self._folder.iterdir():
+                os.kill(int(mark.name), number)
 
 
 def in_relay(jobs: Mapping[str, Job], rounds: int) -> Rounds:

@@ -42,20 +42,27 @@ def _step_seconds(
     callbacks = library.compile(model, keras.optimizers.SGD(), "sparse_categorical_crossentropy")
     starts: list[float] = []
     ends: list[float] = []
+    is_timed = threading.Event()
 
     def after_step(number: int, logs: object) -> None:
         if number % (1 + steps) == 0:  # this one was traced, or found the caches cold
+            is_timed.set()
             starts.append(time.perf_counter())
         elif number % (1 + steps) == steps:
             ends.append(time.perf_counter())
+            is_timed.clear()
             pause()
 
     clock = keras.callbacks.LambdaCallback(on_batch_end=after_step)
     before = model.get_weights()
     in_memory = tf.data.Dataset.from_tensors(batch).repeat()
-    with _fed_by_busy_thread(batch, in_memory) if is_busy else nullcontext(in_memory) as data:
+    feed = _fed_by_thread(batch, in_memory, is_timed) if is_busy else nullcontext(in_memory)
+    untuned = tf.data.Options()
+    untuned.autotune.enabled = False  # there is nothing to tune, and its thread is slow to end
+    with feed as data:
         pause()
         total = (1 + blocks) * (1 + steps)  # the first block warms up
+        data = data.with_options(untuned)
         model.fit(data, steps_per_epoch=total, callbacks=[*callbacks, clock], verbose=0)
     if type(library) is not Library:
         check_trained_together(before, model.get_weights())
@@ -64,14 +71,15 @@ def _step_seconds(
 
 
 @contextmanager
-def _fed_by_busy_thread(batch: Any, like: Any) -> Iterator[Any]:
-    """A thread that never stops running Python, as one that augments images would."""
+def _fed_by_thread(batch: Any, like: Any, is_busy: threading.Event) -> Iterator[Any]:
+    """While `is_busy`, it never stops running Python, as a thread that augments images would."""
     batches: queue.Queue[Any] = queue.Queue(maxsize=8)
     is_done = threading.Event()
 
     def feed() -> None:
         while not is_done.is_set():
-            sum(number * number for number in range(1000))
+            if is_busy.wait(0.01):  # tracing beside it would take a minute
+                sum(number * number for number in range(1000))
             if not batches.full():
                 batches.put(batch)
 

@@ -3,7 +3,6 @@
 import hashlib
 import math
 import os
-import signal
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -43,10 +42,11 @@ world = World()
 
 
 def pause() -> None:
-    """Stops all threads of all ranks until `relay.py` gives this job its next turn."""
-    world.barrier()
-    Path(os.environ[RELAY_VARIABLE], str(os.getpid())).write_text(str(world.size))
-    signal.raise_signal(signal.SIGSTOP)
+    """Lets `relay.py` stop all threads of all ranks, until it gives this job its next turn."""
+    mark = Path(os.environ[RELAY_VARIABLE], str(os.getpid()))
+    mark.write_text(str(world.size))
+    while mark.exists():
+        time.sleep(0.005)
     world.barrier()
 
 

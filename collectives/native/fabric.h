@@ -54,22 +54,27 @@ class Fabric {
   std::shared_ptr<Progress> progress = std::make_shared<Progress>();
 
  protected:
+  using Clock = std::chrono::steady_clock;
+
   // One wait for the peers: spinning first, then sleeping.
   class Wait {
    public:
-    explicit Wait(const Fabric& fabric) : fabric_(fabric) {}
+    explicit Wait(Fabric& fabric) : fabric_(fabric) {}
     // Passes a moment and returns true, until it is time to sleep instead. Throws if the group has
     // failed, so sleeps must be short.
     bool spin();
     double seconds() const;
 
    private:
-    const Fabric& fabric_;
-    const std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+    void yield(double waited);
+
+    Fabric& fabric_;
+    const Clock::time_point start_ = Clock::now();
   };
 
  private:
   const double spin_seconds_;
+  Clock::time_point busy_until_;  // until then, another thread is taken to want this core
 };
 
 size_t shared_window_bytes(int size);
