@@ -3,7 +3,7 @@
 from harness import Job, read_options, two_hosts
 from tables import show
 
-options = read_options(__doc__, rounds=1)
+options = read_options(__doc__)
 arguments = {"width": 128 if options.smoke else 1024, "rounds": options.rounds}
 with two_hosts() as per_host:
     result = Job("overlap", "rankwise", per_host(1), arguments).run()

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from ..reductions import allreduce
 from ..xla import is_compiling
-from .buckets import buckets_of
+from .buckets import buckets_of, fill_in_order
 from .options import Options
 from .sessions import in_session_graph, named
 from .subsets import Subset
@@ -93,6 +93,8 @@ class Exchange:
         self._ranks_agree: tf.Tensor | None = None
         if in_session_graph():  # where ranks that differ get the error of any other mismatch
             return
+        if not tf.executing_eagerly() and not is_compiling():
+            fill_in_order(gradients, self._buckets)
         own = tf.constant(self._kinds, tf.float32)
         largest, agree = compare(own, float(Kind.DENSE), options, "kinds of gradients")
         if tf.executing_eagerly():

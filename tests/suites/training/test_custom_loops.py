@@ -262,7 +262,26 @@ def test_buckets_leave_as_backpropagation_fills_them(monkeypatch):
         sources = [each.op for each in op.inputs] + op.control_inputs
         return {op, *(ancestor for source in sources for ancestor in ancestors(source))}
 
-    assert list(buckets[-1].inputs)[-1].op not in ancestors(buckets[0])
+    first_gradient, last_gradient = buckets[0].inputs[3].op, list(buckets[-1].inputs)[-1].op
+    assert last_gradient not in ancestors(buckets[0])
+    assert first_gradient in ancestors(last_gradient)
+
+
+@pytest.mark.parametrize("order", [[0, 1, 2, 3], [3, 2, 1, 0], [2, 0, 3, 1]], ids=str)
+def test_buckets_of_variables_in_any_order(order, monkeypatch, rank, size):
+    team = link_of(None).team
+    monkeypatch.setattr(team, "settings", dataclasses.replace(team.settings, bucket_bytes=0))
+    weights = [tf.Variable([2.0]) for _ in order]
+
+    @tf.function
+    def gradients(x):
+        with DistributedGradientTape(tf.GradientTape(), op="sum") as tape:
+            x = x * weights[0] * weights[1]
+            x = tf.cond(x[0] > 0, lambda: x * weights[2], lambda: x) * weights[3] * weights[0]
+        return tape.gradient(x, [weights[index] for index in order])
+
+    expected = [[(16 if index else 32) * sum(range(size + 1))] for index in order]
+    np.testing.assert_array_equal(gradients(tf.constant([rank + 1.0])), expected)
 
 
 @pytest.mark.parametrize("masked", [False, True])
