@@ -100,7 +100,8 @@ class Step:
         def skip() -> tuple[Any, tf.Tensor]:
             return tf.nest.map_structure(_blank_like, logs, expand_composites=True), tf.zeros([0])
 
-        return fetched, *tf.cond(is_routine, run, skip)
+        outputs, has_run = tf.cond(is_routine, run, skip)
+        return fetched, outputs, has_run
 
     def _scoped_step(self, batch: Any, weight: tf.Tensor | None) -> Any:
         step = self._model.train_step if self._is_training else self._model.test_step

@@ -73,6 +73,8 @@ class _Job:
         self._mpiexec.kill()  # its daemons and our keepers notice, and kill the ranks
         returncode = self._mpiexec.wait()
         self._await(reader)
+        if returncode and self._code is None and self._unstarted:  # Hydra may drop what ssh said
+            self._name_unstarted("and mpiexec has failed", "")
         return exit_code(returncode) if self._code is None else self._code
 
     def _fail(self, code: int, grace_period: float) -> None:
@@ -88,14 +90,19 @@ class _Job:
             self._fail(128 + info.si_signo, 0 if is_impatient else self._options.grace_period)
 
     def _on_slow_start(self) -> None:
+        when = f"after {self._options.start_timeout:g} s"
+        self._name_unstarted(when, ", or raise --start-timeout")
+        self._fail(1, 0)
+
+    def _name_unstarted(self, when: str, other_fix: str) -> None:
         late = dict.fromkeys(self._hosts[rank] for rank in sorted(self._unstarted.copy()))
         message = (
-            f"rankwise: error: ranks have not started on {', '.join(late)} after "
-            f"{self._options.start_timeout:g} s. Check that ssh reaches each host with no prompt, "
-            "and that each can reach this one (--network-interface), or raise --start-timeout.\n"
+            f"rankwise: error: ranks have not started on {', '.join(late)} {when}. Check that ssh "
+            "reaches each host with no prompt, and that each can reach this one "
+            f"(--network-interface){other_fix}.\n"
         )
-        write_all(2, message.encode())
-        self._fail(1, 0)
+        with suppress(OSError):  # nobody is listening
+            write_all(2, message.encode())
 
     def _read_errors(self) -> None:
         assert self._mpiexec.stderr

@@ -1,6 +1,7 @@
 """`rankwise run` on two hosts, which it reaches through a real sshd on an unusual port."""
 
 import os
+import re
 import signal
 
 import pytest
@@ -106,7 +107,8 @@ def test_the_launching_host_need_not_take_part(hosts, over_ssh):
 def test_a_host_that_refuses_ssh_ends_the_job(mpi, hosts, ssh):
     names = ",".join(host.name for host in hosts)
     command = mpi.run("-H", names, "--ssh-port", ssh.port + 1, *mpi.program(JOIN))
-    assert hosts[1].name in run(hosts[0].enter(command)).failed()
+    output = run(hosts[0].enter(command)).failed()
+    assert re.search(f"ranks have not started on .*{hosts[1].name}", output), output
 
 
 def test_a_silent_host_is_named_after_the_start_timeout():
