@@ -9,7 +9,7 @@ from support.jobs import run_suite
 # Tracing on Keras 3 is slow, and each rank repeats it.
 RANKS = 3 if version("keras").startswith("2.") else 2
 EVERYDAY = (
-    "test_shard or test_custom_loops or test_uneven_shards or test_even_steps or test_save_load "
+    "test_shard or test_custom_loops or test_even_steps or test_datasets_of_unknown_length "
     "or test_all_follow_one_rank_that_stops"
 )
 
@@ -21,7 +21,7 @@ def test_the_everyday_part():
 @pytest.mark.slow
 @pytest.mark.parametrize("part", ["test_fit", "not test_fit"])
 def test_the_rest(part):
-    run_suite(RANKS, "training", select=f"{part} and not ({EVERYDAY})").succeeded()
+    run_suite(RANKS, "training", select=f"{part} and not ({EVERYDAY})", deadline=1800).succeeded()
 
 
 def test_xla():
