@@ -92,7 +92,7 @@ def test_gaudi(tmp_path):
             ["plain"],
             {},
             id="horovodrun",
-            marks=pytest.mark.slow,
+            marks=[pytest.mark.once, pytest.mark.slow],
         ),
         pytest.param(
             [MPIRUN, "-np", 2],

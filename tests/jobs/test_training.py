@@ -21,7 +21,12 @@ def test_the_everyday_part():
 @pytest.mark.slow
 @pytest.mark.parametrize("part", ["test_fit", "not test_fit"])
 def test_the_rest(part):
-    run_suite(RANKS, "training", select=f"{part} and not ({EVERYDAY})", deadline=1800).succeeded()
+    run_suite(2, "training", select=f"{part} and not ({EVERYDAY})", deadline=1800).succeeded()
+
+
+@pytest.mark.exhaustive
+def test_all_on_three_ranks():
+    run_suite(3, "training", deadline=3000).succeeded()
 
 
 def test_xla():
