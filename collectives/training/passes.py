@@ -68,19 +68,20 @@ class Pass:
         attempt = step.attempt(source)
         if attempt is None:
             return False
-        batch, logs = attempt
-        if logs is not None:
-            self._count(np.full(self._lockstep.link.size, samples_in(batch)))
+        own, logs, batch = attempt
+        if own:
+            self._count(np.full(self._lockstep.link.size, own))
         else:
             batch = batch if samples_in(batch) else next_batch(batches)
             if batch is None:
                 return False
-            samples = self._meet(samples_in(batch), stop=False).samples
+            own = samples_in(batch)
+            samples = self._meet(own, stop=False).samples
             if self.first_to_stop is not None:
                 return True
-            ratio = samples_in(batch) * len(samples) / samples.sum()
+            ratio = own * len(samples) / samples.sum()
             logs = step.run(batch, None if ratio == 1 else tf.constant(ratio, tf.float64))
-        self._step, self.last_samples, self.logs = step, samples_in(batch), logs
+        self._step, self.last_samples, self.logs = step, own, logs
         return True
 
     def finish(self) -> None:

@@ -15,9 +15,11 @@ Logs = dict[str, Any]
 
 
 class Attempt(NamedTuple):
+    samples: int
+    """That the step has used, or 0 if it was not routine and so has not run."""
+    logs: Logs
     batch: Any
-    logs: Logs | None
-    """None if the step was not routine, and so has not run."""
+    """Only if the step has not run."""
 
 
 class Step:
@@ -60,12 +62,12 @@ class Step:
     def attempt(self, source: Any) -> Attempt | None:
         """Meets the other ranks and, if the step is routine, runs it. None at the data's end."""
         try:
-            batch, logs, has_run = self._run_if_routine(source)
+            batch, logs, used = self._run_if_routine(source)
         except tf.errors.OutOfRangeError:
             if isinstance(source, tf.data.Iterator):
                 return None
             raise
-        return Attempt(source if batch is None else batch, logs if has_run.shape[0] else None)
+        return Attempt(used.shape[0], logs, source if batch is None else batch)
 
     def run(self, batch: Any, weight: tf.Tensor | None) -> Logs:
         logs: Logs = self._run(batch, weight)
@@ -81,7 +83,7 @@ class Step:
         return not self._model.run_eagerly and not tf.config.functions_run_eagerly()
 
     def _routine_step(self, source: Any) -> tuple[Any, Any, tf.Tensor]:
-        """The batch if it was fetched here, the logs, and a tensor that is empty unless it ran.
+        """A batch that was fetched here and not used, the logs, and a row per sample used.
 
         Reading a tensor's value releases the GIL, and a busy thread then keeps it for 5 ms.
         Reading its shape does not.
@@ -89,19 +91,23 @@ class Step:
         fetched = next(source) if isinstance(source, tf.data.Iterator) else None
         batch = source if fetched is None else fetched
         rate = learning_rate_variable(self._model.optimizer) if self._is_training else None
-        is_routine = self._lockstep.is_routine(self._is_training, samples_as_tensor(batch), rate)
+        samples = samples_as_tensor(batch)
+        is_routine = self._lockstep.is_routine(self._is_training, samples, rate)
+        # A result travels through the device, so a batch that has been used is not returned.
+        parts = tf.nest.flatten(fetched, expand_composites=True)
         logs = {}
 
-        def run() -> tuple[Any, tf.Tensor]:
+        def run() -> tuple[Any, Any, tf.Tensor]:
             nonlocal logs
             logs = self._run(batch, None)
-            return logs, tf.zeros([1])
+            return list(map(_blank_like, parts)), logs, tf.zeros([samples, 0])
 
-        def skip() -> tuple[Any, tf.Tensor]:
-            return tf.nest.map_structure(_blank_like, logs, expand_composites=True), tf.zeros([0])
+        def skip() -> tuple[Any, Any, tf.Tensor]:
+            blank_logs = tf.nest.map_structure(_blank_like, logs, expand_composites=True)
+            return parts, blank_logs, tf.zeros([0, 0])
 
-        outputs, has_run = tf.cond(is_routine, run, skip)
-        return fetched, outputs, has_run
+        unused, outputs, used = tf.cond(is_routine, run, skip)
+        return tf.nest.pack_sequence_as(fetched, unused, expand_composites=True), outputs, used
 
     def _scoped_step(self, batch: Any, weight: tf.Tensor | None) -> Any:
         step = self._model.train_step if self._is_training else self._model.test_step
@@ -132,6 +138,6 @@ class Step:
 
 def _blank_like(value: tf.Tensor | None) -> tf.Tensor | None:
     """For the branch of a `tf.cond` that has nothing to say."""
-    if value is None:
-        return None
+    if value is None or value.dtype in (tf.variant, tf.resource):
+        return value
     return tf.zeros([0] * (value.shape.rank or 0), value.dtype)
