@@ -6,7 +6,7 @@ from support.jobs import REPOSITORY
 HEADINGS = re.findall(r"^### `(.+)`$", (REPOSITORY / "docs/troubleshooting.md").read_text(), re.M)
 SOURCE = "".join(
     re.sub(r'"\s*\n\s*f?"', "", path.read_text())  # joins the halves of wrapped strings
-    for folder in ("devices", "collectives")
+    for folder in ("devices", "collectives", "rankwise")
     for path in (REPOSITORY / folder).rglob("*")
     if path.suffix in (".py", ".cc")
 )
