@@ -23,7 +23,7 @@ def register_gradient(make: GradientMaker) -> None:
 
 
 def run(plan: Plan, values: Sequence[tf.Tensor], splits: tf.Tensor | None) -> list[tf.Tensor]:
-    """Adds the call and returns its results. `splits` is unused: `xla.check` refuses alltoall."""
+    """Adds the call and returns its results. `splits` is unused: `xla.check` refuses its calls."""
     if plan.changes_nothing:
         return list(values)
     return _call(with_source(plan), values, Phase.WHOLE)

@@ -89,7 +89,7 @@ def obstacle(pg: ProcessGroup, uses_vendor: bool) -> str | None:
 def check(plan: Plan, values: Sequence[tf.Tensor]) -> None:
     """Raises if the call cannot be compiled. It then counts as skipped, as for bad arguments."""
     reason = obstacle(plan.pg, plan.uses_vendor)
-    if plan.operation not in _OPERATIONS:
+    if plan.operation not in _OPERATIONS and plan.total_rows is None:
         reason = f"only {', '.join(_OPERATIONS[:-1])} and {_OPERATIONS[-1]} can"
     for label, value in zip(plan.labels, values, strict=True):
         if reason is None and not value.shape.is_fully_defined():

@@ -10,7 +10,7 @@ from ..graph.nodes import FINISH_OP, OP, gradient_of
 from ..planning.plans import Plan, RecordedPlan, decode
 from ..runtime.groups import process_group_of
 from ..tf1 import named_ops
-from .movement import allgather_rows, alltoall
+from .movement import allgather_rows, alltoall, alltoall_evenly
 from .reductions import Allreduce, reducescatter_rows
 
 Gradients = list[tf.Tensor | None]
@@ -116,6 +116,8 @@ class _Adjoint:
         return tf.where(self._plan.group.rank == self._plan.root, total, tf.zeros_like(total))
 
     def _of_alltoall(self, x: tf.Tensor, upstream: tf.Tensor) -> tf.Tensor:
+        if xla.is_compiling():
+            return alltoall_evenly(upstream, **self._where)
         returned, _ = alltoall(upstream, self._received_splits, **self._where)
         return tf.reshape(returned, tf.shape(x, tf.int64))
 

@@ -13,9 +13,10 @@ from devices.internal import name_values_by_rank
 from ..dispatch import current_mode, dispatch, ready_process_group
 from ..graph import compiled, eager, order, xla
 from ..graph.tf_internals import no_autograph
-from ..planning.plans import HEADER_BYTES, Plan, Signature, contribution_to
+from ..planning.plans import ADASUM, HEADER_BYTES, Plan, Signature, contribution_to
 from ..runtime.groups import Group, ProcessGroup, process_group_of
 from ..tf1 import named_ops
+from . import adasum
 from .movement import broadcast
 from .objects import exchange
 
@@ -27,9 +28,9 @@ def join(*, group: Group | None = None) -> tf.Tensor:
     """Waits until every rank has called it, for ranks whose data differs in length.
 
     Meanwhile this rank brings zeros to the others' dense sums and means, so a mean still divides by
-    all ranks. It leaves a `min`, `max` or `product` as it is, and their other collectives raise. If
-    it has thereby missed updates of a distributed optimizer or tape, it then gets the variables and
-    the optimizer's state from the last rank.
+    all ranks. It leaves a `min`, `max`, `product` or `adasum` as it is, and their other collectives
+    raise. If it has thereby missed updates of a distributed optimizer or tape, it then gets the
+    variables and the optimizer's state from the last rank.
 
     Args:
         group: as for `allreduce`.
@@ -65,7 +66,9 @@ def _join(pg: ProcessGroup) -> tf.Tensor:
         has_missed_calls = True
         plan = contribution_to(descriptor[:HEADER_BYTES], pg, _JOIN)
         numbers = np.frombuffer(descriptor[HEADER_BYTES:], np.int64).tolist()
-        dispatch(plan, _identities(plan.op, numbers))
+        results = dispatch(plan, _identities(plan.op, numbers))
+        if plan.op == ADASUM:
+            adasum.contribute_zeros(plan, results)
     # All ranks get here together, so the last to come has spent the least time.
     own = has_missed_calls, time.monotonic() - start, len(pg.trained_variables)
     reports = exchange(pg, Signature("join", "who came last"), own)
@@ -106,7 +109,7 @@ def _identities(op: str, numbers: list[int]) -> list[tf.Tensor]:
         dtype, dimensions = tf.as_dtype(numbers[start]), numbers[start + 1]
         start += 2 + dimensions
         shape = numbers[start - dimensions : start]
-        if op in ("sum", "mean"):
+        if op in ("sum", "mean", ADASUM):
             tensors.append(tf.zeros(shape, dtype))
             continue
         low, high = (-np.inf, np.inf) if dtype.is_floating else (dtype.min, dtype.max)

@@ -117,6 +117,14 @@ def alltoall(
         return result, _as_int32(received) if counts.dtype == tf.int32 else received
 
 
+def alltoall_evenly(tensor: tf.Tensor, group: Group | None, name: str | None) -> tf.Tensor:
+    """As `alltoall`, for a tensor known to have one row for each rank. This can be compiled."""
+    with checking_arguments(group) as pg:
+        tensor, signature = _single_value(tensor, "alltoall", name)
+    plan = _plan_single(pg, signature, "alltoall", tensor)
+    return dispatch(replace(plan, total_rows=pg.size), [tensor])[0]
+
+
 def _as_int32(received: tf.Tensor) -> tf.Tensor:
     """A peer's splits may be wider than this rank's."""
     message = "alltoall has received more rows than int32 can count. Pass splits as int64."

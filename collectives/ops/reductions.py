@@ -17,7 +17,7 @@ from ..graph import eager
 from ..graph.tf_internals import EagerTensor, context, dtype_number_of, no_autograph
 from ..graph.xla import is_compiling, reachable_vendor
 from ..planning.nests import check_reducible
-from ..planning.plans import Plan
+from ..planning.plans import ADASUM, ALLREDUCE_OPS, Plan
 from ..planning.reductions import (
     Part,
     plan_allreduce,
@@ -26,7 +26,7 @@ from ..planning.reductions import (
 )
 from ..runtime.groups import CACHED_PLANS, Group
 from ..transport import REDUCE_OPS
-from . import scaling, sparse
+from . import adasum, scaling, sparse
 from .arguments import (
     check_choice,
     check_name,
@@ -55,7 +55,8 @@ def allreduce(
     Args:
         values: a value or any nest of them, which travel together. None passes through, and
             `tf.IndexedSlices` stay sparse.
-        op: `mean`, `sum`, `min`, `max` or `product`. An integer mean truncates toward zero.
+        op: `mean`, `sum`, `min`, `max`, `product` or `adasum`. An integer mean truncates toward
+            zero. Adasum adds orthogonal tensors and averages parallel ones, and takes dense floats.
         compression: `float16` or `bfloat16`, the dtype in which wider floats travel.
         prescale, postscale: factors for floats, applied before and after.
         group: the ranks that take part; all by default.
@@ -108,31 +109,33 @@ class Allreduce:
     ) -> None:
         self._values = values
         with checking_arguments(group) as pg:
-            check_choice("op", op, REDUCE_OPS)
+            check_choice("op", op, ALLREDUCE_OPS)
             check_name(name)
             compression = checked_compression(compression)
             prescale = checked_scale("prescale", prescale)
             postscale = checked_scale("postscale", postscale)
             self._nest, self._leaves = flatten(values, "allreduce")
-            self._whole, self._parts, self._sparse_indices = plan_allreduce(
+            self._whole, self._parts, self._other_indices = plan_allreduce(
                 pg, reachable_vendor(pg), self._nest, op, compression, prescale, postscale, name
             )
 
     def reusable_plan(self) -> Plan | None:
         """For an eager call of one tensor, the plan with which any call like it can be made."""
+        if self._other_indices:
+            return None
         [part] = self._parts
         return None if part.needs_scaling_ops else part.plan
 
     def run(self) -> Any:
         for part in self._parts:
             self._put(part.indices, _run(part, self._take(part.indices)))
-        self._reduce_sparse()
+        self._reduce_others()
         return unflatten(self._values, self._nest, self._leaves)
 
     def start(self) -> Callable[[], Any]:
         """Returns a function that gives the result. Until it is called, a device computes on."""
         started = [(part.indices, _start(part, self._take(part.indices))) for part in self._parts]
-        self._reduce_sparse()
+        self._reduce_others()
 
         def finish() -> Any:
             for indices, results in started:
@@ -146,10 +149,11 @@ class Allreduce:
         for part in self._parts:
             contribute(part.plan, self._take(part.indices))
 
-    def _reduce_sparse(self) -> None:
-        if indices := self._sparse_indices:
+    def _reduce_others(self) -> None:
+        if indices := self._other_indices:
+            reduce = adasum.allreduce if self._whole.op == ADASUM else sparse.allreduce
             labelled = {self._nest.label(index): self._leaves[index] for index in indices}
-            self._put(indices, sparse.allreduce(self._whole, labelled))
+            self._put(indices, reduce(self._whole, labelled))
 
     def _take(self, indices: list[int]) -> list[Any]:
         return [self._leaves[index] for index in indices]

@@ -5,9 +5,16 @@ from typing import Any
 import tensorflow as tf
 
 from ..graph.tf_internals import no_autograph
-from ..planning.routing import Route, allreduce_route, hierarchy_from_bytes, stays_on_host
+from ..planning.plans import ADASUM, ALLREDUCE_OPS
+from ..planning.routing import (
+    Route,
+    allreduce_route,
+    hierarchy_from_bytes,
+    moves_by_vendor,
+    stays_on_host,
+)
 from ..runtime.groups import Group, ProcessGroup, process_group_of
-from ..transport import DTYPES, REDUCE_OPS
+from ..transport import DTYPES
 from .arguments import check_choice
 
 
@@ -26,14 +33,17 @@ def route(dtype: Any, op: str = "sum", *, group: Group | None = None) -> str:
         print(collectives.route("float32"))  # float32 sum: mpi (shared memory, ...)
     """
     pg = process_group_of(group)
-    check_choice("op", op, REDUCE_OPS)
+    check_choice("op", op, ALLREDUCE_OPS)
     try:
         name = tf.as_dtype(dtype).name
     except TypeError:
         name = dtype
-    check_choice("dtype", name, DTYPES)
-
-    way = allreduce_route(pg.vendor, pg.transports.hierarchical, name, op)
+    if op == ADASUM:
+        check_choice("dtype", name, [each for each in DTYPES if "float" in each])
+        way = Route(moves_by_vendor(pg.vendor, "alltoall", name), name, op)
+    else:
+        check_choice("dtype", name, DTYPES)
+        way = allreduce_route(pg.vendor, pg.transports.hierarchical, name, op)
     text = f"{name} {op}: {_transports(pg, way)}"
     if pg.size == 1:
         return text

@@ -35,7 +35,7 @@ def _to_wire(whole: Plan, value: tf.Tensor, route: Route) -> tf.Tensor:
         return value
     factor = whole.prescale * _shrink(route, whole.op, whole.pg.size)
     if factor != 1:
-        value = _widened(value) * factor
+        value = widened(value) * factor
     return tf.cast(value, route.wire_dtype)
 
 
@@ -56,5 +56,5 @@ def _shrink(route: Route, op: str, ranks: int) -> float:
     return 0.5 ** (ranks - 1).bit_length() if route.wire_op != op else 1.0
 
 
-def _widened(value: tf.Tensor) -> tf.Tensor:
+def widened(value: tf.Tensor) -> tf.Tensor:
     return tf.cast(value, tf.float32) if value.dtype.size < 4 else value

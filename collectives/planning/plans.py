@@ -12,7 +12,12 @@ from ..runtime.groups import Group, ProcessGroup, group_of_channel
 from ..transport import DTYPE_NAMES, DTYPES, METHODS, REDUCE_OPS
 
 OPERATIONS = (*METHODS, "barrier", "join", "post", "collect")
+ADASUM = "adasum"
+ALLREDUCE_OPS = (*REDUCE_OPS, ADASUM)
 NEVER = 2**64 - 1
+
+# To the core, the allreduce that opens an Adasum is a sum. This root, which it ignores, marks it.
+_OPENS_ADASUM = -1
 
 _HEADER = struct.Struct("=Q8sdddQ10i")
 HEADER_BYTES = _HEADER.size
@@ -37,6 +42,10 @@ class _Header(NamedTuple):
     fields_bytes: int
     labels_bytes: int
     source_bytes: int
+
+    @property
+    def op_name(self) -> str:
+        return ADASUM if self.root == _OPENS_ADASUM else REDUCE_OPS[self.op]
 
 
 class Signature(NamedTuple):
@@ -74,7 +83,10 @@ class Plan:
     source: str = ""
     """Where in the script a tf.function's call was traced."""
     total_rows: int | None = None
-    """The rows of a compiled allgather's result, if the ranks are known to bring unequal ones."""
+    """The rows of the result where they are known, which lets an uneven allgather or an alltoall
+    be compiled."""
+    opened_by: bytes = b""
+    """For a later stage of a call, the digest of its first. A joined rank knows no more of it."""
 
     @property
     def is_scaled(self) -> bool:
@@ -85,30 +97,36 @@ class Plan:
         return self.uses_vendor and self.pg.vendor is not None and self.pg.vendor.on_device
 
     @cached_property
-    def encoded(self) -> bytes:
+    def _fields(self) -> bytes:
         function, name, call_fields = self.signature
-        fields = (("operation", function), ("name", repr(name)), *call_fields)
         route = "the vendor's transport" if self.uses_vendor else "mpi"
-        texts = [
-            text.encode(errors="backslashreplace")
-            for text in (
-                self.signature.title,
-                "".join(f"{key}\t{value}\n" for key, value in (*fields, ("route", route))),
-                "\n".join(self.labels),
-                self.source,
-            )
-        ]
+        stage = (("stage", self.operation),) if self.opened_by else ()
+        fields = ("operation", function), ("name", repr(name)), *call_fields, *stage
+        return _as_bytes("".join(f"{key}\t{value}\n" for key, value in (*fields, ("route", route))))
+
+    @property
+    def digest(self) -> bytes:
+        """A hash of all that the ranks must agree on, except for the shapes."""
+        stage = f"{self.operation} {self.op} {self.uses_vendor}".encode()
+        agreed = self.opened_by + stage if self.opened_by else self._fields
+        return blake2b(agreed, digest_size=8).digest()
+
+    @cached_property
+    def encoded(self) -> bytes:
+        title, labels = _as_bytes(self.signature.title), _as_bytes("\n".join(self.labels))
+        texts = [title, self._fields, labels, _as_bytes(self.source)]
+        op, root = ("sum", _OPENS_ADASUM) if self.op == ADASUM else (self.op, self.root)
         header = _HEADER.pack(
             self.pg.channel.id,
-            blake2b(texts[1], digest_size=8).digest(),
+            self.digest,
             self.prescale,
             self.postscale,
             -1 if self.timeout is None else self.timeout,
             self.hierarchy_from,
             OPERATIONS.index(self.operation),
-            REDUCE_OPS.index(self.op),
+            REDUCE_OPS.index(op),
             DTYPES.get(self.compression or "", 0),
-            self.root,
+            root,
             self.uses_vendor + self.is_on_device,
             self.brings_identity,
             *map(len, texts),
@@ -149,7 +167,7 @@ def decode(encoded: bytes) -> RecordedPlan:
         group_of_channel(header.channel),
         encoded[HEADER_BYTES:][: header.title_bytes].decode(),
         OPERATIONS[header.operation],
-        REDUCE_OPS[header.op],
+        header.op_name,
         DTYPE_NAMES.get(header.compression),
         header.prescale,
         header.postscale,
@@ -165,10 +183,15 @@ def contribution_to(encoded_header: bytes, pg: ProcessGroup, signature: Signatur
         signature,
         "allreduce",
         uses_vendor=header.transport > 0,
-        op=REDUCE_OPS[header.op],
+        op=header.op_name,
         compression=DTYPE_NAMES.get(header.compression),
         prescale=header.prescale,
         postscale=header.postscale,
         hierarchy_from=header.hierarchy_from,
         brings_identity=True,
+        opened_by=header.signature,
     )
+
+
+def _as_bytes(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")

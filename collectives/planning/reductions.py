@@ -7,7 +7,7 @@ from ..runtime.groups import ProcessGroup
 from ..transport import Transport
 from .cache import cached_plans
 from .nests import Nest, Sparse, check_reducible
-from .plans import NEVER, Plan, Signature
+from .plans import ADASUM, NEVER, Plan, Signature
 from .routing import Route, allreduce_route, hierarchy_from_bytes, reduction_route
 
 
@@ -34,7 +34,9 @@ def plan_allreduce(
     postscale: float,
     name: str | None,
 ) -> tuple[Plan, list[Part], list[int]]:
-    """The call as a whole, the parts that hold its dense leaves, and its sparse leaves.
+    """The call as a whole, the parts that the core reduces, and the places of the other leaves.
+
+    Those are sparse or belong to an Adasum, and take further collectives.
 
     `vendor` is the group's vendor transport, or None where the caller cannot reach that.
     """
@@ -44,13 +46,13 @@ def plan_allreduce(
 
     hierarchical = pg.transports.hierarchical
     batches: dict[tuple[object, ...], dict[int, Route]] = {}
-    sparse_indices = []
+    other_indices = []
     for index, kind in enumerate(nest.kinds):
         if kind is None:
             continue
         _check_leaf(kind, nest.label(index), whole)
-        if isinstance(kind, Sparse):
-            sparse_indices.append(index)
+        if isinstance(kind, Sparse) or op == ADASUM:
+            other_indices.append(index)
         else:
             route = allreduce_route(vendor, hierarchical, kind.name, op, compression)
             if _prescales_identity(whole) and not route.uses_vendor and kind.size < 4:
@@ -60,12 +62,12 @@ def plan_allreduce(
             batches.setdefault(batch, {})[index] = route
 
     parts = [
-        _part(whole, routes, tuple(map(nest.label, routes)), bool(is_widened))
+        plan_part(whole, routes, tuple(map(nest.label, routes)), bool(is_widened))
         for (*_, is_widened), routes in batches.items()
     ]
-    if not parts and not sparse_indices:
+    if not parts and not other_indices:
         parts = [Part(whole, whole, [], [])]  # nothing to send, but a peer may think otherwise
-    return whole, parts, sparse_indices
+    return whole, parts, other_indices
 
 
 def plan_reducescatter(
@@ -79,7 +81,7 @@ def plan_reducescatter(
     fields = (("op", op), ("the value", dtype), ("uneven", is_uneven))
     whole = Plan(pg, Signature("reducescatter", name, fields), "reducescatter", op=op)
     route = reduction_route(vendor, "reducescatter", dtype, op)
-    return _part(whole, {0: route}, ("the value",), is_widened=False)
+    return plan_part(whole, {0: route}, ("the value",), is_widened=False)
 
 
 def plan_scaled_reducescatter(
@@ -99,7 +101,7 @@ def plan_scaled_reducescatter(
     route = reduction_route(vendor, "reducescatter", dtype, op, compression)
     if compression and not route.uses_vendor and dtype in ("float32", "float64"):
         route = route._replace(wire_dtype=compression)
-    return _part(whole, {0: route}, ("the value",), is_widened=True)
+    return plan_part(whole, {0: route}, ("the value",), is_widened=True)
 
 
 def _check_leaf(kind: Any, label: str, whole: Plan) -> None:
@@ -109,6 +111,11 @@ def _check_leaf(kind: Any, label: str, whole: Plan) -> None:
         raise ValueError(
             f"op={whole.op!r} cannot keep {label} sparse. Use 'sum' or 'mean', or make it dense "
             "with tf.convert_to_tensor."
+        )
+    if whole.op == ADASUM and not dtype.is_floating:
+        raise TypeError(
+            f"op={ADASUM!r} cannot combine {label}, which has dtype {dtype.name}. Cast it to a "
+            "float, or reduce it in a call of its own."
         )
     if whole.is_scaled and not dtype.is_floating:
         raise ValueError(
@@ -122,7 +129,9 @@ def _prescales_identity(whole: Plan) -> bool:
     return whole.prescale != 1 and whole.op not in ("sum", "mean")
 
 
-def _part(whole: Plan, routes: dict[int, Route], labels: tuple[str, ...], is_widened: bool) -> Part:
+def plan_part(
+    whole: Plan, routes: dict[int, Route], labels: tuple[str, ...], is_widened: bool
+) -> Part:
     """The `routes` differ only in their wire dtypes."""
     route = next(iter(routes.values()))
     is_converted = route.uses_vendor or is_widened

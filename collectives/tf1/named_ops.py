@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
+from hashlib import blake2b
 
 import tensorflow as tf
 
@@ -81,6 +82,14 @@ def join(pg: ProcessGroup) -> tf.Tensor:
                 lambda _, last: last < 0, lambda filler, _: wait_with(filler), [wanted, outcome]
             )
         return tf.cast(outcome, tf.int32)
+
+
+def scope_after(op: tf.Operation) -> str:
+    """A name scope for the later stages of the call that `op` has opened.
+
+    It follows from the name by which `op` matches, and not from what else the graph holds.
+    """
+    return f"stages_{blake2b(op.get_attr('match'), digest_size=8).hexdigest()}/"
 
 
 def _prepare(plan: Plan) -> None:

@@ -54,6 +54,7 @@ def check_equivalence(
     """
     check_model(model)
     options = optimizer.options_of(model.optimizer) or Options()
+    options.check_equals_one_process()
     options = replace(options, group=group or options.group, accumulate=1, shard_optimizer=False)
     parts = (x, y, sample_weight)[: 3 if sample_weight is not None else 2 if y is not None else 1]
     batch = next_batch(iter([_in_keras_dtypes(parts, keras_of(model))]))

@@ -13,6 +13,7 @@ import tensorflow as tf
 from ..ops.arguments import to_tensor
 from ..ops.movement import allgather_rows
 from ..ops.reductions import Allreduce
+from ..planning.plans import ADASUM
 from ..runtime.groups import Group, process_group_of
 
 _COPYING_OPS = ("Cast", "Identity", "ExpandDims", "Squeeze", "PlaceholderWithDefault")
@@ -181,7 +182,7 @@ class Layout:
         """Makes the allreduce `call`, to which an idle rank brings what changes nothing."""
 
         def own(value: Any) -> Any:
-            if op in ("sum", "mean") or value is None:
+            if op in ("sum", "mean", ADASUM) or value is None:
                 return self.counted(value)
             neutral = {"product": 1, "min": value.dtype.max, "max": value.dtype.min}[op]
             return self.if_active(value, tf.constant(neutral, value.dtype))

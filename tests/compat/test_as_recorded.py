@@ -3,13 +3,15 @@
 import pytest
 from support.differential import SCRIPT_NAMES, differences, observations, recorded
 
+MARKS = {
+    "eager": [],
+    "adasum-2": [pytest.mark.slow, pytest.mark.once],
+    "adasum-4": [pytest.mark.exhaustive],
+}
+
 
 @pytest.mark.parametrize(
-    "script",
-    [
-        pytest.param(name, marks=[] if name == "eager" else pytest.mark.slow)
-        for name in SCRIPT_NAMES
-    ],
+    "script", [pytest.param(name, marks=MARKS.get(name, pytest.mark.slow)) for name in SCRIPT_NAMES]
 )
 def test_the_layer(script, tmp_path):
     found = differences(recorded(script), observations(script, tmp_path))

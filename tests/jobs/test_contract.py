@@ -35,6 +35,13 @@ def test_four_ranks(case):
 
 @pytest.mark.once
 @pytest.mark.exhaustive
+@cases("contract/test_adasum.py")
+def test_five_ranks(case):
+    case.run(5)
+
+
+@pytest.mark.once
+@pytest.mark.exhaustive
 @cases("contract", only="many_ranks")
 def test_eight_ranks(case):
     case.run(8)

@@ -55,3 +55,21 @@ def assert_same(actual, expected, roundings=0):
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=1)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=roundings * epsilon * scale)
+
+
+def adasum(values):
+    """The tree of neighbours in float64, written from the top: its left part is a power of two."""
+    if len(values) == 1:
+        return np.asarray(values[0]).astype(np.float64)
+    left = 1 << ((len(values) - 1).bit_length() - 1)
+    a, b = adasum(values[:left]), adasum(values[left:])
+    dot = np.vdot(a, b)
+    return sum((1 - dot / (2 * np.vdot(x, x)) if x.any() else 1) * x for x in (a, b))
+
+
+def related_values(seed, ranks, shape, dtype="float64"):
+    """Values that are neither parallel nor orthogonal, and differ in length."""
+    rng = np.random.default_rng(seed)
+    shared = rng.normal(size=shape)
+    values = [(shared + rng.normal(size=shape)) * (1 + rank % 3) for rank in range(ranks)]
+    return [np.asarray(each).astype(numpy_dtype(dtype)) for each in values]

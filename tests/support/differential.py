@@ -7,7 +7,8 @@ from pathlib import Path
 from support.jobs import MPIEXEC, PYTHON, TESTS, run
 
 SCRIPTS = TESTS / "compat" / "differential"
-SCRIPT_NAMES = ("eager", "training", "session")
+# A name such as "adasum-2" stands for that script on so many ranks.
+SCRIPT_NAMES = ("eager", "training", "session", "adasum-2", "adasum-4")
 RANKS = 3
 
 # Sums are taken in another order, and Rankwise adds float16 in float32.
@@ -18,7 +19,8 @@ def observations(script, folder, python=None, env=None):
     """For each case, what each rank saw."""
     path = folder / f"{script}.json"
     mpiexec = Path(python).with_name("mpiexec") if python else MPIEXEC
-    command = [mpiexec, "-n", RANKS, python or PYTHON, SCRIPTS / f"{script}.py", path]
+    stem, _, ranks = script.partition("-")
+    command = [mpiexec, "-n", ranks or RANKS, python or PYTHON, SCRIPTS / f"{stem}.py", path]
     run(command, env={"RANKWISE_TIMEOUT": "120", **(env or {})}, deadline=600).succeeded()
     return json.loads(path.read_text())
 

@@ -162,6 +162,7 @@ class _Overrides:
         model, options = self._model, self._given
         if model.optimizer is not None:
             options = options.over(optimizer.options_of(model.optimizer) or options)
+            options.check_equals_one_process()
             optimizer.attach(model.optimizer, options)
         self._replica = Replica(model, options)
         model.train_function = model.test_function = None

@@ -12,6 +12,7 @@ import tensorflow as tf
 from ...graph.nodes import HOST, device_for_host_op
 from ...graph.xla import is_compiling, reachable_vendor
 from ...ops.reductions import Allreduce
+from ...planning.plans import ADASUM
 from ...runtime.groups import process_group_of
 from ...tf1.training import bucket_name, matches_by_order
 from ..keras.internals import is_overwritten_by_gradient, tf_variable
@@ -58,7 +59,7 @@ class Exchange:
         # ranks' sparse gradients have one size.
         scope = None if tf.executing_eagerly() else current_step.get()
         self._are_kinds_agreed = scope is not None
-        if options.sparse_as_dense or (is_compiling() and scope is None):
+        if options.sparse_as_dense or options.op == ADASUM or (is_compiling() and scope is None):
             self._kinds = [GradientKind.DENSE if kind else kind for kind in self._kinds]
         if scope:
             self._kinds = [GradientKind(each) for each in scope.agreed_kinds(self._kinds)]

@@ -14,6 +14,7 @@ from devices.internal import logger
 
 from ...dispatch import ready_process_group
 from ...graph import xla
+from ...planning.plans import ADASUM
 from ...planning.routing import reduction_route
 from ...runtime.groups import Group
 from ..batch_norm import enable_synchronized_layers, follow_group
@@ -58,7 +59,7 @@ def DistributedOptimizer(
 
     Args:
         optimizer: a Keras optimizer, which is changed in place.
-        op: `mean` or `sum`.
+        op: `mean`, `sum` or `adasum`.
         compression: `float16` or `bfloat16`, the dtype in which gradients travel, or an object with
             the methods `compress` and `decompress`.
         sparse_as_dense: whether embedding gradients travel as dense tensors.
@@ -191,7 +192,9 @@ def should_compile(model: Any, options: Options) -> bool:
         (tf.as_dtype(variable.dtype).real_dtype.name, options.op, options.wire_dtype)
         for variable in (model.trainable_variables if model.built else ())
     }
-    for reduction in sorted(reductions, key=str):
+    for dtype, op, compression in sorted(reductions, key=str):
+        # Adasum opens on the host, as the maximum does, and then sums its dot products.
+        reduction = ("float64", "sum", None) if op == ADASUM else (dtype, op, compression)
         route = reduction_route(pg.vendor, "allreduce", *reduction)
         if reason := xla.obstacle(pg, route.uses_vendor):
             model.jit_compile = False

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from ...ops.arguments import check_choice, checked_compression, checked_scale
+from ...planning.plans import ADASUM
 from ...runtime.groups import Group, process_group_of
 from ..step_scope import StepScope
 
@@ -41,7 +42,7 @@ class Options:
     shard_optimizer: bool = False
 
     def __post_init__(self) -> None:
-        check_choice("op", self.op, OPS)
+        check_choice("op", self.op, (*OPS, ADASUM))
         check_choice("accumulate_op", self.accumulate_op, OPS)
         if self.compressor is None:
             checked_compression(self.compression)
@@ -71,6 +72,15 @@ class Options:
     def wire_dtype(self) -> str | None:
         """The dtype to which `allreduce` itself compresses, if any."""
         return None if self.compressor else checked_compression(self.compression)
+
+    def check_equals_one_process(self) -> None:
+        """Raises unless these options can serve `distribute`."""
+        if self.op == ADASUM:
+            raise ValueError(
+                f"op={ADASUM!r} cannot be used with distribute, whose steps equal those of one "
+                "process. Compile the model with DistributedOptimizer(optimizer, op='adasum') and "
+                "call broadcast_variables instead, or use op='mean'."
+            )
 
     def over(self, others: "Options") -> "Options":
         """These options, with those of `others` wherever these are the defaults."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from ...planning.plans import ADASUM
 from ...runtime.groups import process_group_of
 from ...tf1.training import ensure_initialized, op_to_run
 from ..keras.internals import (
@@ -60,6 +61,7 @@ class Reducer:
         build(optimizer, variables)
         options, origins = self.options, provenance.take_origins(gradients, variables)
         if scope := current_step.get():
+            options.check_equals_one_process()
             scope.on_update(variables)
             options = options_in_step(scope)
             # A step's tape has weighted its gradients, unless it has marked them as this rank's.
@@ -79,8 +81,9 @@ class Reducer:
         if shards := sharded.shards_of(optimizer):
             scales_loss = optimizer is not shards.optimizer
             update = partial(sharded.update_slices, shards, scales_loss, variables, update)
-            # A script's own compression may need the whole sum to undo it.
-            exchange = Exchange if options.compressor else partial(sharded.Scatter, shards)
+            # A script's own compression may need the whole sum to undo it, and Adasum is no sum.
+            needs_whole = options.compressor or options.op == ADASUM
+            exchange = Exchange if needs_whole else partial(sharded.Scatter, shards)
         if scope and scope.is_rehearsal and _is_kerass_own(optimizer):
             update = _no_update
 

@@ -26,7 +26,7 @@ class DistributedGradientTape:
 
     Args:
         tape: the tape to wrap.
-        op: `mean` or `sum`.
+        op: `mean`, `sum` or `adasum`.
         compression: `float16` or `bfloat16`, the dtype in which gradients travel, or an object with
             the methods `compress` and `decompress`.
         sparse_as_dense: whether embedding gradients travel as dense tensors.
@@ -122,7 +122,10 @@ def reduce_gradients(
 
 def _reduce(gradients: list[Any], sources: list[Any], options: Options) -> list[Any]:
     # Under `distribute` the step reduces, because it knows each rank's share.
-    if current_step.get() or is_alone.get():
+    if current_step.get():
+        options.check_equals_one_process()
+        return gradients
+    if is_alone.get():
         return gradients
     watch_tapes()
     if options.ranks > 1:

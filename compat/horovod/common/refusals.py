@@ -3,7 +3,6 @@
 from typing import Any, NoReturn
 
 _INSTEAD = {
-    "Adasum": "Use op=hvd.Average, and scale the learning rate by hvd.size().",
     "The tf.data service": "Give each rank its part with dataset.shard(hvd.size(), hvd.rank()).",
 }
 

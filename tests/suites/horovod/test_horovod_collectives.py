@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 from horovod.tensorflow.data import compute_service
 from mpi4py import MPI
-from support.answers import assert_same
+from support.answers import adasum, assert_same, related_values
 
 
 def test_uneven_nodes(rank):
@@ -196,15 +196,19 @@ def test_a_bad_argument_on_one_rank_fails_that_call_everywhere(bad):
     assert hvd.allreduce(100.0, op=hvd.Sum) == 100 * hvd.size()
 
 
-@pytest.mark.parametrize(
-    ("use", "name"),
-    [
-        (lambda: hvd.allreduce(1.0, op=hvd.Adasum), "Adasum"),
-        (lambda: hvd.DistributedGradientTape(tf.GradientTape(), op=hvd.Adasum), "Adasum"),
-        (lambda: horovod.keras.DistributedOptimizer(None, op=horovod.keras.Adasum), "Adasum"),
-        (compute_service.TfDataServiceConfig, "tf.data service"),
-    ],
-)
-def test_refusals(use, name):
-    with pytest.raises(NotImplementedError, match=f"{name}.* is not supported by rankwise-horovod"):
-        use()
+def test_the_data_service_is_refused():
+    with pytest.raises(NotImplementedError, match=r"service.* is not supported by"):
+        compute_service.TfDataServiceConfig()
+
+
+def test_adasum_takes_three_ranks_and_an_optimizer():
+    values = related_values(0, hvd.size(), (4,), "float32")
+    own, expected = values[hvd.rank()], np.float32(adasum(values))
+    assert_same(hvd.allreduce(own, op=hvd.Adasum), expected, roundings=1)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="cannot combine"):
+        hvd.allreduce(tf.constant(1), op=hvd.Adasum)
+
+    weight = tf.Variable(tf.zeros(4))
+    optimizer = horovod.keras.DistributedOptimizer(tf.keras.optimizers.SGD(1.0), op=hvd.Adasum)
+    optimizer.apply_gradients([(tf.constant(own), weight)])
+    assert_same(weight, -expected, roundings=1)

@@ -3,7 +3,16 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from support.answers import MOVABLE, OPS, REDUCIBLE, assert_same, reduced, values_by_rank
+from support.answers import (
+    MOVABLE,
+    OPS,
+    REDUCIBLE,
+    adasum,
+    assert_same,
+    reduced,
+    related_values,
+    values_by_rank,
+)
 
 import collectives
 from collectives import allgather, allreduce, alltoall, barrier, broadcast, reducescatter
@@ -199,3 +208,31 @@ def test_functions_that_are_called_several_times(control_flow, is_inlined, rank,
 def test_compiling_is_refused(peers, session):
     with pytest.raises(RuntimeError, match="cannot be compiled by XLA in a TensorFlow 1 graph"):
         tf.function(lambda: allreduce(1.0), jit_compile=True)()
+
+
+@pytest.mark.tracing
+@pytest.mark.once
+def test_adasum_with_its_gradient_and_with_joined_ranks(control_flow, session, peers, rank, size):
+    cases = {name: related_values(seed, size, (3, 5)) for seed, name in enumerate("ab")}
+    fed = v1.placeholder(tf.float64, [None, 5])
+    results = {}
+    for name in sorted(cases, reverse=rank == 0):  # Only the names are the same on all ranks.
+        own = [fed if name == "a" else cases[name][rank], np.float16(2)]
+        results[name] = allreduce(own, "adasum", name=name)
+    feeds = {fed: cases["a"][rank]}
+
+    # Adasum is homogeneous, so along the ranks' own values its slope is its value.
+    alone = allreduce(fed, "adasum")
+    [gradient] = tf.gradients(tf.reduce_sum(alone), fed)
+    slope = session.run(allreduce(tf.reduce_sum(gradient * fed)), feeds)
+    np.testing.assert_allclose(slope, adasum(cases["a"]).sum())
+
+    for batch in range(rank + 1):
+        for name, (result, constant) in session.run(results, feeds).items():
+            expected = adasum([x * (peer >= batch) for peer, x in enumerate(cases[name])])
+            assert_same(result, expected, roundings=100)
+            assert_same(constant, np.float16(2))
+    session.run(collectives.join())
+
+    with pytest.raises(tf.errors.FailedPreconditionError, match="op: sum on rank 0; adasum on"):
+        session.run(allreduce(1.0, "adasum" if rank else "sum", name="odd"))

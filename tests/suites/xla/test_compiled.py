@@ -3,7 +3,16 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from support.answers import MOVABLE, OPS, REDUCIBLE, assert_same, reduced, values_by_rank
+from support.answers import (
+    MOVABLE,
+    OPS,
+    REDUCIBLE,
+    adasum,
+    assert_same,
+    reduced,
+    related_values,
+    values_by_rank,
+)
 
 import collectives
 from collectives import allgather, allreduce, broadcast, reducescatter
@@ -196,3 +205,26 @@ def test_what_cannot_be_compiled_is_refused(function, reason, size):
     with pytest.raises(RuntimeError, match=f"cannot run inside jit_compile=True: {reason}"):
         compiled(function)(tf.ones([1]))
     assert total(1.0) == size
+
+
+def test_adasum_with_its_gradient_and_with_joined_ranks(peers, rank, size):
+    cases = [related_values(0, size, shape, "float32") for shape in [(), (0,), (3, 5)]]
+    own = [tf.constant(each[rank]) for each in cases]
+
+    def gradient(own):
+        with tf.GradientTape() as tape:
+            tape.watch(own)
+            loss = tf.reduce_sum(allreduce(own, "adasum")[2] ** 2) * (rank + 1)
+        return tape.gradient(loss, own[2])
+
+    assert_same(compiled(gradient)(own), gradient(own).numpy(), roundings=20)
+    combine = compiled(lambda own: allreduce(own, "adasum"))
+    for batch in range(rank + 1):
+        for result, values in zip(combine(own), cases, strict=True):
+            expected = adasum([x * (peer >= batch) for peer, x in enumerate(values)])
+            assert_same(result, np.float32(expected), roundings=1)
+    collectives.join()
+
+    with pytest.raises(tf.errors.OpError, match="op: sum on rank 0; adasum on rank"):
+        compiled(lambda x: allreduce(x, "adasum" if rank else "sum"))(own[2])
+    assert_same(combine(own)[0], np.float32(adasum(cases[0])), roundings=1)

@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ...common.refusals import refusal
 from ..compression import Compression
 
 Average, Sum, Adasum, Min, Max, Product = range(6)
 
-_OPS = {Average: "mean", Sum: "sum", Min: "min", Max: "max", Product: "product"}
-_NAMES = {Average: "Average", Sum: "Sum", Min: "Min", Max: "Max", Product: "Product"}
+_OPS = {Average: "mean", Sum: "sum", Adasum: "adasum", Min: "min", Max: "max", Product: "product"}
+_NAMES = {op: "Average" if op == Average else name.title() for op, name in _OPS.items()}
 
 
 def chosen_op(op: int | None, average: bool | None) -> int:
@@ -28,8 +27,6 @@ def chosen_op(op: int | None, average: bool | None) -> int:
 def op_name(op: int, allowed: tuple[int, ...] = tuple(_OPS)) -> str:
     if op in allowed:
         return _OPS[op]
-    if op == Adasum:
-        raise NotImplementedError(refusal("Adasum"))
     error = ValueError if isinstance(op, int) else TypeError
     choices = ", ".join(f"hvd.{_NAMES[each]}" for each in allowed)
     raise error(f"op={op!r} is not valid here. Use one of: {choices}.")

@@ -51,7 +51,8 @@ def allreduce(
         average: deprecated. True means `op=Average` and False `op=Sum`. Do not pass both.
         device_dense, device_sparse: unused, since Rankwise routes each tensor itself.
         compression: the form in which the tensor travels; see `Compression`.
-        op: `Average` (the default), `Sum`, `Min`, `Max` or `Product`. An integer average truncates.
+        op: `Average` (the default), `Sum`, `Adasum`, `Min`, `Max` or `Product`. An integer average
+            truncates.
         prescale_factor, postscale_factor: multiply the tensor before and after the reduction.
         name: in a Session, matches the ranks' calls. Elsewhere the ranks must agree on it.
         process_set: the ranks that take part; all by default.

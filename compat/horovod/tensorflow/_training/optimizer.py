@@ -39,7 +39,7 @@ def DistributedOptimizer(
         device_dense, device_sparse, compression: as for `allreduce`.
         sparse_as_dense: whether `tf.IndexedSlices` are made dense before they travel.
         backward_passes_per_step: the number of steps whose gradients are summed for each update.
-        op: `Average` or `Sum`.
+        op: `Average`, `Sum` or `Adasum`, which combines the gradients and not the updates.
         gradient_predivide_factor: divides the gradients before they travel, and multiplies the
             result. It needs `op=Average`.
         average_aggregated_gradients: whether the sum over the passes is divided by their number.

@@ -7,7 +7,7 @@ from typing import Any
 from ..._internals import tf_variable
 from ...common import job as jobs
 from ...common.process_sets import ProcessSet
-from .._ops.arguments import Average, Sum, native_compression, op_name
+from .._ops.arguments import Adasum, Average, Sum, native_compression, op_name
 from .._ops.calls import is_non_member, ready_group
 
 
@@ -45,7 +45,7 @@ def gradient_options(
     process_set: ProcessSet,
     scale_local_gradients: bool,
 ) -> dict[str, Any]:
-    reduction = op_name(op, (Average, Sum))
+    reduction = op_name(op, (Average, Sum, Adasum))
     if gradient_predivide_factor != 1 and op != Average:
         raise ValueError(
             f"gradient_predivide_factor={gradient_predivide_factor} needs op=hvd.Average."
