@@ -5,6 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..log import surviving
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 IDLE_SECONDS, BUSY_SECONDS = 0.05, 0.005
 _MESSAGE_TAG, PING_TAG = 0, 1
+_SENDS_PER_TURN = 64  # so that the first answers are read while thousands of questions go out
 
 _messengers: list["MpiMessenger"] = []
 
@@ -79,8 +81,8 @@ class MpiMessenger:
         return len(self._outbox) + len(self._sends)
 
     def unread_by(self) -> set[int]:
-        """The ranks that have not received all that was sent to them."""
-        return {rank for rank, _, _ in (*self._outbox.copy(), *self._sends)}
+        """The ranks that have not received what has gone out to them, or is going out now."""
+        return {rank for rank, _, _ in (*islice(self._outbox.copy(), 1), *self._sends)}
 
     def unanswered_pings(self) -> set[int]:
         return {rank for rank, tag, _ in (*self._outbox.copy(), *self._sends) if tag == PING_TAG}
@@ -123,14 +125,15 @@ class MpiMessenger:
         start = time.monotonic()
         while not is_done():
             self._wake.clear()
-            for step in (self._send_all, self._receive_all):
+            for step in (self._send_some, self._receive_all):
                 with surviving("The messenger"):
                     step()
             pause = BUSY_SECONDS if self._sends or self._receives else IDLE_SECONDS
-            self._wake.wait(min(pause, (time.monotonic() - start) / 8))
+            if not self._outbox:
+                self._wake.wait(min(pause, (time.monotonic() - start) / 8))
 
-    def _send_all(self) -> None:
-        while self._outbox:
+    def _send_some(self) -> None:
+        for _ in range(min(len(self._outbox), _SENDS_PER_TURN)):
             rank, tag, message = self._outbox[0]
             try:
                 self._sends.append(_Send(rank, tag, self._comm.issend(message, rank, tag)))

@@ -4,6 +4,7 @@ It samples each group's progress ten times a second. When a call stands still, a
 the other ranks' watchdogs for their status, and then warns of the stall or fails the group.
 """
 
+import math
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Sequence
@@ -20,14 +21,12 @@ from .exit_status import INTERRUPTED
 from .reports import LEFT, MOVED_ON, Cause, PendingCall, Progress, RankStatus, StatusPoll
 from .silence import Pinger, Silence
 from .source_lines import line_of_thread
+from .turns import Turns
 
 TICK_SECONDS = 0.1
 CHECK_SECONDS = 1.5  # how often a waiting group makes sure that no rank has left
 ENDING_CHECK_SECONDS = 0.2  # the same once the job is ending, since the grace period is running
-ANSWER_SECONDS = 1.5  # how long a poll waits for its answers
-# Higher ranks poll later, and not at all if they have just been polled. So even among thousands of
-# ranks, only a few poll.
-STAGGER_SECONDS = 0.25
+ANSWER_SECONDS = 1.5  # how long a poll waits once all could have answered, and after any answer
 STUCK_SECONDS = 2  # a call that has not returned this long after failing never will
 REMEMBERED_GROUPS = 1024  # of those that this rank has closed
 
@@ -80,6 +79,7 @@ class _StatusRequest(NamedTuple):
     reporter: int
     """The rank that, as far as the sender knows, will print the report."""
     has_left_out_calls: bool
+    turn: int
 
 
 class _StatusReply(NamedTuple):
@@ -94,7 +94,8 @@ class _GroupFailure(NamedTuple):
     report: str
 
 
-class _OpenPoll(NamedTuple):
+@dataclass
+class _OpenPoll:
     """A poll that this rank has started, and whose answers are still coming in."""
 
     serial: int
@@ -106,6 +107,7 @@ class _OpenPoll(NamedTuple):
     """The number of seconds that the call has exceeded, for the report."""
     deadline: float
     answers: dict[int, RankStatus | None]
+    unanswered: int
 
 
 @dataclass
@@ -113,10 +115,12 @@ class _Group:
     key: Key
     ranks: Sequence[int]
     watched: Watched
-    stagger: float
+    turns: Turns
     steps: int = -1
     moved_at: float = 0
     checked_at: float = 0
+    deferred_until: float = -math.inf
+    """Until then, another rank's poll may be about to fail the group for a timeout."""
     is_overdue: bool = False
     failed_at: float | None = None
     poll: _OpenPoll | None = None
@@ -145,7 +149,8 @@ class Watchdog:
         self.messenger: Messenger | None = None
         self._clock, self._process = clock, process
         self._has_pending_interrupt = has_pending_interrupt
-        self._rank, self._hosts = 0, list[str]()
+        self._rank = 0
+        self._hosts: Sequence[str] = ()
         self._lock = threading.RLock()
         self._job = 0
         self._groups: dict[Key, _Group] = {}
@@ -165,7 +170,7 @@ class Watchdog:
 
     def connect(self, messenger: Messenger, hosts: Sequence[str]) -> None:
         """Lets the watchdog poll the other ranks, so that its reports can name the missing ones."""
-        self._rank, self._hosts = messenger.rank, list(hosts)
+        self._rank, self._hosts = messenger.rank, hosts
         messenger.handlers |= {
             _StatusRequest: self._on_request,
             _StatusReply: self._on_reply,
@@ -181,8 +186,8 @@ class Watchdog:
         All of the global `ranks` pass the same `name`. `own_place` is this rank's index among them.
         """
         with self._lock:
-            key, stagger = (self._job, name), STAGGER_SECONDS * own_place.bit_length()
-            group = self._groups[key] = _Group(key, ranks, watched, stagger)
+            key = self._job, name
+            group = self._groups[key] = _Group(key, ranks, watched, Turns(ranks, own_place))
 
         def remove() -> None:
             with self._lock:
@@ -251,8 +256,9 @@ class Watchdog:
             self._finish_poll(group, poll)
 
     def _check_limits(self, group: _Group, call: PendingCall, now: float) -> None:
-        waited = now - group.moved_at - group.stagger
-        unchecked = min(waited, now - group.checked_at - group.stagger)
+        turn = now - group.turns.delay
+        waited = turn - group.moved_at
+        unchecked = min(waited, turn - group.checked_at)
         timeout = self._timeout_of(call)
         interval = self.settings.stall_warning if call.timeout is None else 0
         # The warning repeats where no timeout will follow it.
@@ -260,6 +266,8 @@ class Watchdog:
         warnings = min(warnings, 1) if timeout else warnings
         last_warning, _ = group.reporters.get("warning", ((0, 0), 0))
         check = ENDING_CHECK_SECONDS if self._process.is_ending() else CHECK_SECONDS
+        if turn < group.deferred_until:
+            return
         if 0 < timeout <= waited:
             self._start_poll(group, call, "timeout", timeout)
         elif warnings > 0 and last_warning < (call.number, warnings):
@@ -279,15 +287,19 @@ class Watchdog:
     ) -> None:
         occasion = call.number, repeat
         reporter = self._elect_reporter(group, purpose, occasion, self._rank)
-        serial, deadline = next(self._serials), self._clock() + ANSWER_SECONDS
+        serial = next(self._serials)
+        deadline = self._clock() + group.turns.round_seconds + ANSWER_SECONDS
         answers: dict[int, RankStatus | None] = dict.fromkeys(self._peers(group))
-        group.poll = poll = _OpenPoll(serial, call, group.steps, purpose, limit, deadline, answers)
+        poll = _OpenPoll(serial, call, group.steps, purpose, limit, deadline, answers, len(answers))
+        group.poll = poll
         if self.messenger is None or not answers:
             self._finish_poll(group, poll)
         # Checks recur, and must not pile up behind a rank that has stopped reading.
         elif purpose != "check" or self.messenger.backlog < 8 * len(self._hosts):
             has_left_out = self._sample(group).has_left_out_calls
-            request = _StatusRequest(group.key, occasion, purpose, serial, reporter, has_left_out)
+            request = _StatusRequest(
+                group.key, occasion, purpose, serial, reporter, has_left_out, group.turns.own
+            )
             self._send_to_peers(group, request)
 
     def _finish_poll(self, group: _Group, poll: _OpenPoll) -> None:
@@ -334,7 +346,7 @@ class Watchdog:
 
     def _peers(self, group: _Group) -> list[int]:
         """The other members, if they can be reached."""
-        return [rank for rank in group.ranks if rank != self._rank] if self.messenger else []
+        return group.turns.peers() if self.messenger else []
 
     def _send_to_peers(self, group: _Group, message: object) -> None:
         if self.messenger is not None:
@@ -351,8 +363,7 @@ class Watchdog:
                 reporter = self._elect_reporter(
                     group, request.purpose, request.occasion, request.reporter
                 )
-                if sender < self._rank:
-                    group.checked_at = self._clock()
+                self._hold_back(group, request)
             fate = self._process.fate() or (LEFT if has_closed else "")
             # The next call, which would tell the sender of an error, may never come.
             if progress.has_left_out_calls > request.has_left_out_calls:
@@ -368,6 +379,14 @@ class Watchdog:
             )
         self.messenger.send(sender, _StatusReply(request.key, request.serial, status))
 
+    def _hold_back(self, group: _Group, request: _StatusRequest) -> None:
+        """Leaves the polling to the sender. This rank takes over only if nothing comes of that."""
+        all_asked_at = self._clock() + group.turns.round_seconds
+        if request.turn < group.turns.own:
+            group.checked_at = all_asked_at
+        if request.purpose == "timeout":  # The verdict takes one more round to arrive.
+            group.deferred_until = all_asked_at + ANSWER_SECONDS + group.turns.round_seconds
+
     def _location(self) -> str:
         for group in self._groups.values():
             if call := group.watched.sample().call:
@@ -382,7 +401,10 @@ class Watchdog:
             if group is None or (poll := group.poll) is None or poll.serial != reply.serial:
                 return
             poll.answers[sender] = reply.status
-        if None not in poll.answers.values():
+            poll.unanswered -= 1
+            # While answers are coming in, the missing ones may just be further back in the queue.
+            poll.deadline = max(poll.deadline, self._clock() + ANSWER_SECONDS)
+        if not poll.unanswered:
             self._finish_poll(group, poll)
 
     def _fail_everywhere(self, group: _Group, cause: Cause, report: str) -> None:

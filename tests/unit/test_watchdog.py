@@ -1,7 +1,7 @@
 """The watchdogs of several ranks, on a fake clock and joined by messengers in memory."""
 
 import logging
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,6 +22,7 @@ from devices.watchdog.monitor import (
     Watchdog,
 )
 from devices.watchdog.reports import LEFT, Cause, PendingCall, Progress
+from devices.watchdog.turns import Turns
 
 WARNING, TIMEOUT = 5, 12
 
@@ -350,6 +351,124 @@ def test_of_many_waiting_ranks_only_the_lowest_polls(log: list[str]) -> None:
     assert answers > 1
     assert [rank.sent for rank in job.ranks] == [31 * answers] + [answers] * 31
     assert len(log) == 1
+
+
+class BusyRank(Rank):
+    """Its messenger takes time for each message, and takes turns at sending and reading."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.outbox: deque[tuple[int, object]] = deque()
+
+    @property
+    def backlog(self) -> int:
+        return len(self.outbox)
+
+    def unread_by(self) -> set[int]:
+        return set()
+
+    def send(self, rank: int, message: object) -> None:
+        self.outbox.append((rank, message))
+        self.job.purposes[getattr(message, "purpose", None)].add(self.rank)
+
+    def serve(self, messages: int) -> None:
+        while messages > 0 and (self.inbox or self.outbox):
+            if self.outbox:
+                super().send(*self.outbox.popleft())
+                messages -= 1
+            if self.inbox:
+                sender, message = self.inbox.popleft()
+                self.handlers[type(message)](sender, message)
+                messages -= 1
+
+
+class LargeJob(Job):
+    def __init__(self, size: int, seconds_per_message: float, **settings: float) -> None:
+        self.now, self._per_tick = 0.0, round(TICK_SECONDS / seconds_per_message)
+        self.purposes: dict[str | None, set[int]] = defaultdict(set)
+        """The ranks that have polled, by their purpose."""
+        hosts, given = [f"gpu-{rank // 8}" for rank in range(size)], Settings(**settings)
+        self.ranks = [BusyRank(self, rank, size, given) for rank in range(size)]
+        for rank in self.ranks:
+            rank.watchdog.connect(rank, hosts)
+
+    def run_until_failed(self) -> None:
+        running = [rank for rank in self.ranks if not rank.is_frozen]
+        while waiting := [rank for rank in running if rank.progress.call]:
+            assert self.now < 120
+            assert len(self.purposes["timeout"]) < 20  # A storm would take minutes to simulate.
+            self.now += TICK_SECONDS
+            for rank in waiting:
+                rank.watchdog.tick()
+            for rank in running:
+                rank.serve(self._per_tick)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("size", "seconds_per_message"),
+    [
+        (2048, 0.001),
+        pytest.param(4096, 0.0002, marks=pytest.mark.exhaustive),
+        pytest.param(4096, 0.001, marks=pytest.mark.exhaustive),
+        pytest.param(3000, 0.003, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_of_thousands_only_the_frozen_rank_is_accused(
+    log: list[str], size: int, seconds_per_message: float
+) -> None:
+    job = LargeJob(size, seconds_per_message, stall_warning=0, timeout=1)
+    job.begin(*range(size))
+    job.ranks[1234].is_frozen = True
+    job.run_until_failed()
+    assert headlines(log) == ["ERROR: allreduce has waited 1 s for rank 1234."]
+    assert Counter(job.causes) == {Cause.TIMEOUT: size - 1, None: 1}
+    assert len(job.purposes["timeout"]) <= (1 if seconds_per_message <= 0.001 else 4)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    "waiting",
+    [
+        range(1024, 2048),
+        pytest.param(range(1, 2048, 2), marks=pytest.mark.exhaustive),
+        pytest.param(range(2000, 2048), marks=pytest.mark.exhaustive),
+    ],
+)
+def test_few_of_thousands_poll_whichever_are_missing(log: list[str], waiting: range) -> None:
+    job = LargeJob(2048, 0.0005, stall_warning=0, timeout=2)
+    job.begin(*waiting)
+    job.run_until_failed()
+    [report] = log
+    assert "no answer" not in report
+    assert len(job.purposes["timeout"] | job.purposes["check"]) <= 3
+
+
+def test_a_poll_lasts_while_answers_keep_coming(log: list[str]) -> None:
+    job = LargeJob(30, 0.05, stall_warning=0, timeout=1)
+    job.begin(*range(29))
+    job.run_until_failed()
+    assert headlines(log) == ["ERROR: allreduce has waited 1 s for rank 29."]
+
+
+def test_a_rank_takes_over_from_one_that_froze_while_it_polled(log: list[str]) -> None:
+    job = Job(3, warning=0, timeout=1, answer_timeout=0)
+    job.begin(0, 1)
+    while not job.ranks[0].sent:
+        job.run(TICK_SECONDS)
+    job.ranks[0].is_frozen = True
+    job.run(2 * ANSWER_SECONDS + 1)
+    assert job.causes == [None, Cause.TIMEOUT, Cause.TIMEOUT]
+    assert "rank 0 (gpu-0): no answer" in job.ranks[1].progress.failure
+
+
+@pytest.mark.parametrize("size", [1, 2, 32, 33, 60, 64])
+def test_each_member_has_a_turn_of_its_own_and_polls_the_next_first(size: int) -> None:
+    ranks = range(100, 100 + 3 * size, 3)
+    turns = {rank: Turns(ranks, place) for place, rank in enumerate(ranks)}
+    for each in turns.values():
+        later = [(each.own + step) % size for step in range(1, size)]
+        assert [turns[peer].own for peer in each.peers()] == later
 
 
 def test_silence_at_exit_is_warned_of_once_and_then_ends_the_job(log: list[str]) -> None:
