@@ -21,7 +21,12 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 def name_ranks_and_hosts(ranks: Iterable[int], hosts: Iterable[str]) -> str:
     """Returns text such as `ranks 0-2 (gpu-07, gpu-08)`."""
-    distinct = list(dict.fromkeys(hosts))
+    distinct: list[str] = []
+    for host in hosts:
+        if host not in distinct:
+            distinct.append(host)
+        if len(distinct) > 4:  # Looking up thousands of hosts would take long.
+            break
     return f"{name_ranks(ranks)} ({', '.join(distinct[:4])}{', ...' if distinct[4:] else ''})"
 
 

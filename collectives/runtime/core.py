@@ -2,6 +2,7 @@
 
 import ctypes
 from collections import deque
+from collections.abc import Sequence
 from ctypes import (
     POINTER,
     byref,
@@ -44,7 +45,7 @@ OVERSUBSCRIBED_SPIN_SECONDS = 20e-6
 
 _MPI_FUNCTIONS = ("Iallgather", "Iallgatherv", "Ialltoallv", "Ibcast", "Test", "Error_string")
 
-members_by_channel: dict[int, tuple[tuple[int, ...], tuple[int, ...]]] = {}
+members_by_channel: dict[int, tuple[tuple[int, ...], Sequence[int]]] = {}
 """The key and the global ranks of each channel's team, for the timeline, which reads it late."""
 _closed: deque[int] = deque()
 _REMEMBERED_CHANNELS = 4096
@@ -123,7 +124,7 @@ class Channel:
         members = _Membership(
             team.rank,
             team.size,
-            (c_int32 * team.size)(*(member.rank for member in team.members)),
+            (c_int32 * team.size)(*team.ranks),
             OVERSUBSCRIBED_SPIN_SECONDS if team.oversubscribed and window else SPIN_SECONDS,
         )
         # A rank that is setting something up must not meet the others' data.
@@ -141,7 +142,7 @@ class Channel:
         self.id = self._id.value
         self._closed_early = False
         """Whether it has closed before it could tell the others of calls that it left out."""
-        members_by_channel[self.id] = team.key, tuple(member.rank for member in team.members)
+        members_by_channel[self.id] = team.key, team.ranks
         self._progress = c_void_p(library().rankwise_hold_progress(self._id))
         self._stop_watching = team.watch_progress(self)
 

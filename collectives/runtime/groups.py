@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import lru_cache, partial, wraps
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast
@@ -31,13 +31,14 @@ class Group:
         evens.close()
     """
 
-    def __init__(self, ranks: tuple[int, ...], pg: "ProcessGroup | None") -> None:
+    def __init__(self, ranks: Sequence[int], pg: "ProcessGroup | None") -> None:
         self._ranks = ranks
         self._pg = pg
 
     @property
     def ranks(self) -> tuple[int, ...]:
         """The members' global ranks, in ascending order."""
+        self._ranks = tuple(self._ranks)  # Until it is asked for, a range may stand for it.
         return self._ranks
 
     @property
@@ -71,7 +72,7 @@ class ProcessGroup:
     def __init__(self, team: MpiTeam, transports: Transports, is_self_test: bool = False) -> None:
         self.team = team
         self.rank, self.size = team.rank, team.size
-        self.ranks = tuple(member.rank for member in team.members)
+        self.ranks = team.ranks
         self.transports = transports
         self.channel = _channel_of(transports)
         self.steps = Steps(self.channel)

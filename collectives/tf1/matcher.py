@@ -189,7 +189,6 @@ class Matcher:
         assert self._pg.vendor is not None
         name = self._pg.vendor.name
         try:
-            duplicate.team.announce_devices([member.device for member in self._pg.team.members])
             duplicate.transports.add_vendor([name], self_test=False)  # the first has passed it
             duplicate.attach_vendor()
             problem = "" if duplicate.vendor else "The warning above says why."
@@ -212,7 +211,7 @@ class Matcher:
             )
             for place, rank in enumerate(duplicate.ranks)
         }
-        hosts = [member.host for member in self._job.team.members]
+        hosts = duplicate.team.roster.hosts
         status_poll = StatusPoll(PendingCall(1, title, timeout=timeout), "", answers, hosts)
         settings = duplicate.team.settings
         limit = (timeout or settings.timeout) if stall.is_fatal else settings.stall_warning

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import byref, c_uint64
 from pathlib import Path
@@ -41,11 +41,11 @@ class _Batch(NamedTuple):
 class Recording:
     def __init__(self, team: MpiTeam, path: Path) -> None:
         self._team, self._path = team, path
-        self._hosts = [member.host for member in team.members]
+        self._hosts = team.roster.hosts
         self._messenger = team.watchdog.messenger if team.watchdog else None
         self._file: TraceFile | None = None
         self._inbox: deque[tuple[int, _Batch]] = deque()
-        self._unfinished = set(range(team.size) if self._messenger else [0])
+        self._unfinished = set(range(team.size) if self._messenger and team.rank == 0 else [0])
         self._stragglers, self._dropped = Stragglers(), 0
         self._has_warned = False
         self._lock, self._stop = threading.Lock(), threading.Event()
@@ -156,5 +156,5 @@ class Recording:
             file.close()
 
 
-def _name_group(key: tuple[int, ...], ranks: tuple[int, ...]) -> GroupName:
+def _name_group(key: tuple[int, ...], ranks: Sequence[int]) -> GroupName:
     return GroupName(key, ranks[0], len(ranks), name_ranks(ranks))

@@ -1,7 +1,7 @@
 """Works out which rank the others wait for."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from .trace_file import GroupName, Span
 
@@ -31,7 +31,7 @@ class Stragglers:
         for call in list(self._open)[: max(0, len(self._open) - MOST_OPEN_CALLS)]:
             del self._open[call]
 
-    def verdict(self, hosts: list[str]) -> str:
+    def verdict(self, hosts: Sequence[str]) -> str:
         if not self._nanoseconds:
             return "No rank waited for another."
         [(rank, nanoseconds)] = self._nanoseconds.most_common(1)

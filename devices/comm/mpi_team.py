@@ -3,7 +3,6 @@
 import os
 import pickle
 import socket
-from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
@@ -14,17 +13,20 @@ from typing import TYPE_CHECKING, cast
 
 from ..errors import ConfigurationError, describe_exception
 from ..hardware.backend import Device
-from ..hardware.member import Member
+from ..hardware.member import Member, ranks_sharing_devices
 from ..log import logger
 from ..settings import Settings
 from ..watchdog import exits
 from ..watchdog.messenger import MpiMessenger
 from ..watchdog.monitor import Watchdog, Watched
-from ..wording import name_ranks_and_hosts, ranks_by_value
+from ..wording import name_ranks, name_ranks_and_hosts, ranks_by_value
 from . import mpi_memory
 from .mpi_lock import calling_mpi
 from .rendezvous import Rendezvous
+from .roster import Members, Roster, Site
+from .tally import Tally, compact
 from .team import T, Team
+from .tree import tally_bytes
 from .waits import WaitTracker
 
 if TYPE_CHECKING:
@@ -34,9 +36,11 @@ INITIALIZE = "devices.initialize()"
 _SETTING_UP = f"Setting up, in {INITIALIZE} or new_group(),"
 # The next serial number would depend on when a rank asks for its duplicate.
 _DUPLICATE = -1
+_TALLY_TAG = 3  # The rendezvous has the lower ones.
+_MOST_TEXTS = 8
 
 # By their ranks in MPI's world. They last as long as MPI, since a rank can fail after `shutdown`.
-_watchdogs: dict[tuple[int, ...], Watchdog] = {}
+_watchdogs: dict[Sequence[int], Watchdog] = {}
 
 
 class MpiTeam(Team):
@@ -45,6 +49,10 @@ class MpiTeam(Team):
     All ranks take each step together. A lone process has no communicator and needs no MPI.
     """
 
+    ranks: Sequence[int]
+    """The members' global ranks."""
+    roster: Roster
+
     def __init__(self, comm: "Intracomm | None", settings: Settings) -> None:
         self.comm = comm
         self.settings = settings
@@ -52,7 +60,6 @@ class MpiTeam(Team):
         if comm:
             with calling_mpi():
                 self.rank, self.size = comm.rank, comm.size
-        self.members = ()
         self._shared_error: Exception | None = None
         self.oversubscribed = False
         """Whether this machine has more ranks than cores for them."""
@@ -72,17 +79,19 @@ class MpiTeam(Team):
         node = 0 if team.comm is None else team._meet(team.comm)
         if parent is not None and parent.size == _world_size():
             mpi_memory.unlink_own_file()
-        cores = frozenset(os.sched_getaffinity(0))
-        own = Member(team.rank, socket.gethostname(), node, _machine_id(), cores)
-        team.members = tuple(team.allgather(own))
-        neighbours = team.neighbours()
-        team.oversubscribed = len(neighbours) > len(
-            frozenset().union(*(m.cores for m in neighbours))
-        )
+        site = Site(socket.gethostname(), node, _machine_id())
+        team._enrol(Roster(team.tally(site)), range(team.size))
+        cores = team.of_neighbours(frozenset(os.sched_getaffinity(0)))
+        for member, own in zip(team.neighbours(), cores, strict=True):
+            team.roster.neighbours[member.rank] = replace(member, cores=own)
+        team.oversubscribed = len(cores) > len(frozenset().union(*cores))
         if team.watchdog and not team.watchdog.messenger:
             team._connect(team.watchdog)
         exits.grace_period = settings.grace_period
         return team
+
+    def _enrol(self, roster: Roster, ranks: Sequence[int]) -> None:
+        self.roster, self.ranks, self.members = roster, ranks, Members(roster, ranks)
 
     def _meet(self, parent: "Intracomm") -> int:
         """Waits for all ranks, and returns the lowest one of this node."""
@@ -107,7 +116,7 @@ class MpiTeam(Team):
 
         if MPI.Query_thread() == MPI.THREAD_MULTIPLE:
             messenger = MpiMessenger(self.new_communicator())
-            watchdog.connect(messenger, [member.host for member in self.members])
+            watchdog.connect(messenger, self.roster.hosts)
             exits.ending.connect(messenger)
             messenger.start()
         elif self.rank == 0:
@@ -131,32 +140,47 @@ class MpiTeam(Team):
 
     def neighbours(self) -> list[Member]:
         """The members that compete with this one for cores and devices, itself included."""
-        return [member for member in self.members if member.machine == self.own.machine]
+        machine = self.own.machine
+        return [member for member in self.members if member.machine == machine]
 
     def of_neighbours(self, value: T) -> list[T]:
         """Returns the value that each of the `neighbours` passes. Every member must call it."""
-        pairs = zip(self.members, self.allgather(value), strict=True)
-        return [theirs for member, theirs in pairs if member.machine == self.own.machine]
+        places = [self.ranks.index(member.rank) for member in self.neighbours()]
+        return list(self._tally_pickles(value, places, _SETTING_UP).map(pickle.loads))
 
     def nodes(self) -> list[int]:
         return sorted({member.node for member in self.members})
 
-    def announce_devices(self, devices: Sequence[Device | None]) -> None:
-        pairs = zip(self.members, devices, strict=True)
-        self.members = tuple(replace(member, device=device) for member, device in pairs)
+    def announce_device(self, device: Device | None) -> None:
+        """Records this rank's device for all teams. Every rank of the job must call it."""
+        for member, theirs in zip(self.neighbours(), self.of_neighbours(device), strict=True):
+            self.roster.neighbours[member.rank] = replace(member, device=theirs)
+        shared = (each for each in ranks_sharing_devices(self.neighbours()) if self.rank in each)
+        self.roster.first_users = self.tally(next(map(min, shared), None))
+
+    def ranks_sharing_devices(self) -> list[list[int]]:
+        first_users = list(self.roster.first_users)
+        users = ranks_by_value((rank, first_users[rank]) for rank in self.ranks)
+        return [ranks for first, ranks in users.items() if first is not None and len(ranks) > 1]
+
+    def tally(self, value: T) -> Tally[T]:
+        """As `allgather`, but members that have passed equal values share one copy."""
+        return self._tally_pickles(value, range(self.size), _SETTING_UP).map(pickle.loads)
 
     def allgather(self, value: T, title: str = _SETTING_UP) -> list[T]:
         if self.comm is None:
             return [value]
-        pickled = pickle.dumps(value)
-        own_length, lengths = array("q", [len(pickled)]), array("q", [0] * self.size)
-        self._waits.complete(title, partial(self.comm.Iallgather, own_length, lengths))
-        width = max(lengths)
-        padded, everything = pickled.ljust(width), bytearray(width * self.size)
-        self._waits.complete(title, partial(self.comm.Iallgather, padded, everything))
-        return [pickle.loads(everything[i * width : (i + 1) * width]) for i in range(self.size)]
+        return list(map(pickle.loads, self._tally_pickles(value, range(self.size), title)))
 
-    def together(self, step: Callable[[], T]) -> list[T]:
+    def _tally_pickles(self, value: object, places: Sequence[int], title: str) -> Tally[bytes]:
+        own = pickle.dumps(value)
+        if self.comm is None:
+            return Tally([(own, [range(1)])])
+        with self._waits.polling(title) as wait:
+            return tally_bytes(self.comm, places, own, _TALLY_TAG, wait)
+
+    def all_or_none(self, step: Callable[[], T]) -> T:
+        """As `together`, but returns only this member's result, which stays here."""
         failure = None
         try:
             results, problem = [step()], ""
@@ -165,17 +189,20 @@ class MpiTeam(Team):
                 raise
             results, problem = [], describe_exception(error)
             failure = None if isinstance(error, ConfigurationError) else error
-        outcomes = self.allgather((results, problem))
-        problems = ranks_by_value((i, text) for i, (_, text) in enumerate(outcomes) if text)
-        if problems:
+        if any((texts := self.tally(problem)).values):
+            problems = ranks_by_value((i, text) for i, text in enumerate(texts) if text)
             self._shared_error = ConfigurationError(self._attribute(problems))
             raise self._shared_error from failure
-        return [results[0] for results, _ in outcomes]
+        return results[0]
+
+    def together(self, step: Callable[[], T]) -> list[T]:
+        return self.allgather(self.all_or_none(step))
 
     def warn_once(self, warnings: Sequence[str]) -> None:
         """Prints each distinct warning of any rank, on the first rank alone."""
-        pairs = [(i, text) for i, own in enumerate(self.allgather(warnings)) for text in own]
+        by_rank = self.tally(list(warnings))
         if self.rank == 0:
+            pairs = ((i, text) for i, own in enumerate(by_rank) for text in own)
             for text, ranks in ranks_by_value(pairs).items():
                 logger.warning("%s", self._attribute({text: ranks}))
 
@@ -194,7 +221,7 @@ class MpiTeam(Team):
                 comm = cast("Intracomm", self.comm.Split(color, place)) or None
         if not is_included:
             return None
-        team = self._derived(comm, tuple(self.members[rank] for rank in ranks), serial)
+        team = self._derived(comm, compact([self.ranks[rank] for rank in ranks]), serial)
         team._cleanups.callback(team.watch_progress(team._waits))  # noqa: SLF001
         return team
 
@@ -208,7 +235,7 @@ class MpiTeam(Team):
     def duplicate(self, title: str, timeout: float | None) -> "MpiTeam":
         """A team of the same members. Call it at most once, on any thread of every member."""
         comm = self.rendezvous.duplicate(self.comm, title, timeout) if self.comm else None
-        team = self._derived(comm, self.members, _DUPLICATE)
+        team = self._derived(comm, self.ranks, _DUPLICATE)
         team._cleanups.callback(team.watch_progress(team._waits))  # noqa: SLF001
         return team
 
@@ -220,7 +247,7 @@ class MpiTeam(Team):
         if self.watchdog is None or self.size == 1:
             return lambda: None
         key = (*self.key, next(self._serials) if serial is None else serial)
-        return self.watchdog.add(key, [member.rank for member in self.members], self.rank, watched)
+        return self.watchdog.add(key, self.ranks, self.rank, watched)
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
@@ -236,21 +263,22 @@ class MpiTeam(Team):
             self.comm = None
         self._cleanups.close()
 
-    def _derived(
-        self, comm: "Intracomm | None", members: tuple[Member, ...], serial: int
-    ) -> "MpiTeam":
+    def _derived(self, comm: "Intracomm | None", ranks: Sequence[int], serial: int) -> "MpiTeam":
         team = MpiTeam(comm, self.settings)
-        team.members, team.key = members, (*self.key, serial)
+        team._enrol(self.roster, ranks)
+        team.key = (*self.key, serial)
         team.oversubscribed, team.watchdog = self.oversubscribed, self.watchdog
         return team
 
     def _attribute(self, texts: dict[str, list[int]]) -> str:
         """Joins the texts, naming the ranks of each that does not come from all."""
-        lines = []
-        for text, ranks in texts.items():
-            members = [self.members[rank] for rank in ranks]
-            who = name_ranks_and_hosts((m.rank for m in members), (m.host for m in members))
+        lines, hosts = [], list(self.roster.hosts)
+        by_text = [(text, [self.ranks[place] for place in each]) for text, each in texts.items()]
+        for text, ranks in by_text[:_MOST_TEXTS]:
+            who = name_ranks_and_hosts(ranks, (hosts[rank] for rank in ranks))
             lines.append(text if len(ranks) == self.size else f"On {who}: {text}")
+        if others := [rank for _, ranks in by_text[_MOST_TEXTS:] for rank in ranks]:
+            lines.append(f"It has also failed on {name_ranks(others)}.")
         return "\n".join(lines)
 
 
@@ -281,12 +309,12 @@ def _world_size() -> int:
     return MPI.COMM_WORLD.size
 
 
-def _world_ranks(comm: "Intracomm") -> tuple[int, ...]:
+def _world_ranks(comm: "Intracomm") -> Sequence[int]:
     from mpi4py import MPI
 
     own, world = comm.Get_group(), MPI.COMM_WORLD.Get_group()
     try:
-        return tuple(own.Translate_ranks(range(comm.size), world))
+        return compact(own.Translate_ranks(range(comm.size), world))
     finally:
         own.Free()
         world.Free()

@@ -3,12 +3,14 @@
 Only point-to-point messages can pass there, since they cannot be taken for part of a collective.
 """
 
-import time
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from ..watchdog.reports import Cause, PendingCall, Progress
 from .mpi_lock import calling_mpi
+from .tree import tally_bytes
+from .waits import poll_until
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -63,19 +65,9 @@ class Rendezvous:
 
     def _wait_for_all(self, comm: "Intracomm") -> None:
         with calling_mpi():
-            others = [place for place in range(comm.size) if place != comm.rank]
-            for place in others:
-                comm.Isend(b"", place, _HELLO_TAG).Free()
-        start = time.monotonic()
-        for place in others:
-            while not _take_hello(comm, place):
-                if self.cause is not None:
-                    raise RuntimeError(self._progress.failure)
-                time.sleep(min((time.monotonic() - start) / 16, 0.02))
+            ranks = range(comm.size)
+        tally_bytes(comm, ranks, b"", _HELLO_TAG, partial(poll_until, check=self._check))
 
-
-def _take_hello(comm: "Intracomm", place: int) -> bool:
-    with calling_mpi():
-        if has_come := comm.Iprobe(place, _HELLO_TAG):
-            comm.Recv(bytearray(), place, _HELLO_TAG)
-    return has_come
+    def _check(self) -> None:
+        if self.cause is not None:
+            raise RuntimeError(self._progress.failure)

@@ -1,10 +1,10 @@
 """The ranks that a transport serves, as a plugin may know them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from ..hardware.member import Member, ranks_sharing_devices
+from ..hardware.member import Member
 
 T = TypeVar("T")
 
@@ -22,7 +22,8 @@ class Team(ABC):
     rank: int
     """This process's place in `members`."""
     size: int
-    members: tuple[Member, ...]
+    members: Sequence[Member]
+    """Those on other machines have no `cores` and no `device`, which `allgather` can fetch."""
 
     @property
     def own(self) -> Member:
@@ -42,6 +43,7 @@ class Team(ABC):
         """
         return [member for member in self.members if member.node == self.own.node]
 
+    @abstractmethod
     def ranks_sharing_devices(self) -> list[list[int]]:
         """Returns a list of global ranks for each device that several members use.
 
@@ -49,11 +51,12 @@ class Team(ABC):
             if team.ranks_sharing_devices():  # [[0, 1], [2, 3]]
                 raise ConfigurationError("It needs a device per rank.")
         """
-        return ranks_sharing_devices(self.members)
 
     @abstractmethod
     def allgather(self, value: T) -> list[T]:
         """Exchanges a value among the members. Every member must call it.
+
+        Equal values travel as one, so it is cheap at any size if few members differ.
 
         Args:
             value: anything that pickle can carry.

@@ -106,8 +106,7 @@ class Transports:
         members = team
         if hierarchy and is_within_nodes:
             members = hierarchy.node.team
-            members.announce_devices([team.members[i].device for i in hierarchy.layout.node])
-            team.together(lambda: _check_copies(_load(name)))
+            team.all_or_none(lambda: _check_copies(_load(name)))
         vendor = _open(name, members, agreeing=team)
         try:
             if self_test and team.size > 1:
@@ -191,8 +190,8 @@ def _open(name: str, team: MpiTeam, agreeing: MpiTeam) -> Transport:
     """
     loaded: list[Transport] = []
     try:
-        agreeing.together(lambda: loaded.append(_load(name)(team)))
-        agreeing.together(lambda: loaded[0].connect())
+        agreeing.all_or_none(lambda: loaded.append(_load(name)(team)))
+        agreeing.all_or_none(lambda: loaded[0].connect())
     except ConfigurationError:
         for transport in loaded:
             transport.close()

@@ -23,9 +23,9 @@ class Member:
     machine: str
     """Identifies the kernel that it runs on, which several containers or nodes may share."""
     cores: frozenset[int]
-    """The CPUs that it may run on."""
+    """The CPUs that it may run on. Empty if it is on another machine than this process."""
     device: Device | None = None
-    """None until the ranks have their devices."""
+    """None until the ranks have their devices, and if it is on another machine."""
 
 
 def ranks_sharing_devices(members: Sequence[Member]) -> list[list[int]]:

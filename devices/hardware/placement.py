@@ -1,4 +1,4 @@
-"""Which rank gets which device: pure functions of what every rank sees."""
+"""Which rank gets which device: pure functions of what the ranks of a machine see."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -33,13 +33,15 @@ def assign_devices(
     members: Sequence[Member], verdicts: Sequence[Verdict], share: bool
 ) -> list[Device]:
     """Gives each rank a device that it sees. No two ranks get the same one, unless `share`."""
+    by_rank = {member.rank: member for member in members}
+    seen = dict(zip(by_rank, verdicts, strict=True))
     assigned: dict[int, Device] = {}
     for ranks in ranks_by_value((member.rank, member.machine) for member in members).values():
-        options = {rank: verdicts[rank].devices for rank in ranks}
+        options = {rank: seen[rank].devices for rank in ranks}
         matched = _match(options)
         left_out = [rank for rank in ranks if rank not in matched]
-        if left_out and (not share or any(verdicts[rank].unshareable for rank in ranks)):
-            raise ConfigurationError(_explain_shortage(left_out[0], matched, members, verdicts))
+        if left_out and (not share or any(seen[rank].unshareable for rank in ranks)):
+            raise ConfigurationError(_explain_shortage(left_out[0], matched, by_rank, seen))
         for rank in left_out:
             load = Counter(device.identity for device in matched.values())
             matched[rank] = min(options[rank], key=lambda device: load[device.identity])
@@ -50,7 +52,7 @@ def assign_devices(
 def check_distinct(members: Sequence[Member]) -> None:
     """Raises if two ranks have ended up on the same device."""
     for ranks in ranks_sharing_devices(members):
-        first = members[ranks[0]]
+        first = next(member for member in members if member.rank == ranks[0])
         raise ConfigurationError(
             f"{name_ranks(ranks).capitalize()} are on the same device, {first.device} of "
             f"{first.host}. Give each its own, or {_SHARE}."
@@ -78,8 +80,8 @@ def _match(options: dict[int, tuple[Device, ...]]) -> dict[int, Device]:
 def _explain_shortage(
     left_out: int,
     matched: dict[int, Device],
-    members: Sequence[Member],
-    verdicts: Sequence[Verdict],
+    members: dict[int, Member],
+    verdicts: dict[int, Verdict],
 ) -> str:
     # Grow the set of ranks that compete with this one, until it holds every device they see.
     rivals = {left_out}
@@ -91,7 +93,7 @@ def _explain_shortage(
         rivals |= holders
     rivals |= {
         member.rank
-        for member in members
+        for member in members.values()
         if member.machine == members[left_out].machine
         and all(device.identity in wanted for device in verdicts[member.rank].devices)
     }

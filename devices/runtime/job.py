@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from .. import log
 from ..comm import transports
 from ..comm.mpi_team import MpiTeam
+from ..comm.tally import Tally
 from ..errors import ConfigurationError
 from ..hardware import placement, registry
 from ..hardware.backend import Backend, Device, Seat, Verdict
@@ -66,7 +67,7 @@ class Job:
         settings = bootstrap_settings(os.environ, **arguments)
         self.team = MpiTeam.gather(comm, settings)
         cleanups.callback(self.team.close)
-        self.team.together(lambda: read_settings(os.environ, **arguments))
+        self.team.all_or_none(lambda: read_settings(os.environ, **arguments))
 
     def _select(self) -> None:
         settings = self.team.settings
@@ -76,22 +77,23 @@ class Job:
             self._backends = registry.backends()
             return select_backend(self._backends, settings)
 
-        selections = self.team.together(select)
+        selection = self.team.all_or_none(select)
         facts = {
             variable_of(setting): getattr(settings, setting)
             for setting in VARIABLES
             if setting not in _MAY_DIFFER_BY_RANK
         }
         if settings.backend != "auto":  # ranks may name one backend by different aliases
-            facts[variable_of("backend")] = selections[self.team.rank].backend
+            facts[variable_of("backend")] = selection.backend
         facts |= {"initialize(pin=)": self.pin, "the Rankwise version": version("rankwise")}
-        check_same(self.team.allgather(facts))
+        check_same(self.team.tally(facts))
         self.team.warn_once(unknown_variable_warnings(os.environ))
-        self._use_backend(selections, already_said=())
+        self._use_backend(selection, already_said=())
 
-    def _use_backend(self, selections: list[Selection], already_said: Sequence[str]) -> None:
-        placement.check_one_backend(selections)
-        self._selections, self.selection = selections, selections[self.team.rank]
+    def _use_backend(self, selection: Selection, already_said: Sequence[str]) -> None:
+        if len(set(self.team.tally(selection.backend).values)) > 1:
+            placement.check_one_backend(self.team.tally(selection))
+        self.selection = selection
         self.backend: Backend = self._backends[self.selection.backend]
         warnings = [text for text in self.selection.warnings if text not in already_said]
         for name, value in self.backend.launch_environment(
@@ -109,49 +111,52 @@ class Job:
     def _pin(self) -> None:
         """Pins each rank's device. If that fails with an obstacle, tries the next backend."""
         team = self.team
-        verdicts = [selection.verdict for selection in self._selections]
         share = team.settings.share_devices or not self.backend.exclusive
         local_ranks = [member.rank for member in team.on_own_node()]
+        neighbours, verdicts = team.neighbours(), team.of_neighbours(self.selection.verdict)
+        devices = team.all_or_none(lambda: placement.assign_devices(neighbours, verdicts, share))
         quotas = cpu_quotas()
         quota = share_of_limits(quotas, team.of_neighbours(quotas))
         seat = Seat(
-            device=placement.assign_devices(team.members, verdicts, share)[team.rank],
+            device=devices[neighbours.index(team.own)],
             rank=team.rank,
             local_rank=local_ranks.index(team.rank),
-            cores=share_of_cores(team.own.cores, [m.cores for m in team.neighbours()], quota),
+            cores=share_of_cores(team.own.cores, [m.cores for m in neighbours], quota),
             memory_growth=team.settings.memory_growth,
             requested=self.selection.requested,
-            is_alone=len(team.neighbours()) == 1,
+            is_alone=len(neighbours) == 1,
         )
-        outcomes = team.together(lambda: pin_seat(self.backend, seat))
-        devices = [outcome for outcome in outcomes if isinstance(outcome, Device)]
-        if len(devices) == team.size:
-            self.accept_devices(devices)
+        outcome = team.all_or_none(lambda: pin_seat(self.backend, seat))
+        if all(team.tally(isinstance(outcome, Device)).values):
+            assert isinstance(outcome, Device)
+            self.accept_device(outcome)
             return
         known = dict(self.selection.verdicts)
-        if isinstance(own := outcomes[team.rank], Verdict):
-            known[self.selection.backend] = own
+        if isinstance(outcome, Verdict):
+            known[self.selection.backend] = outcome
         self._use_backend(
-            team.together(lambda: choose(known, team.settings)), self.selection.warnings
+            team.all_or_none(lambda: choose(known, team.settings)), self.selection.warnings
         )
         self._pin()
 
-    def accept_devices(self, devices: Sequence[Device | None]) -> None:
-        """Records every rank's device, and raises if ranks share one that they may not."""
-        self.team.announce_devices(devices)
-        may_share = self.team.settings.share_devices and not any(
-            selection.verdict.unshareable for selection in self._selections
-        )
-        if self.backend.exclusive and not may_share:
-            placement.check_distinct(self.team.members)
+    def accept_device(self, device: Device | None) -> None:
+        """Records this rank's device, and raises on all if ranks share one that they may not."""
+        team = self.team
+        team.announce_device(device)
+        is_unshareable = any(team.of_neighbours(self.selection.verdict.unshareable))
+        must_differ = self.backend.exclusive and (is_unshareable or not team.settings.share_devices)
+        team.all_or_none(lambda: placement.check_distinct(team.neighbours() if must_differ else []))
 
     def open_vendor_transport(self, preferred: Sequence[str]) -> None:
         self.transports.add_vendor(preferred)
+        table = placement_table(self.team, self.transports)
         if self.team.rank == 0:
-            log.logger.info("%s", placement_table(self.team, self.transports))
+            log.logger.info("%s", table)
 
 
-def check_same(facts_by_rank: Sequence[Mapping[str, object]]) -> None:
+def check_same(facts_by_rank: Tally[dict[str, object]]) -> None:
+    if len(facts_by_rank.values) == 1:
+        return
     differences = [
         f"  {name}: {name_values_by_rank(enumerate(values))}\n"
         for name in facts_by_rank[0]

@@ -27,10 +27,11 @@ class LateBinding:
         """Adopts the devices that the script has chosen, and opens their transport if it can."""
         job, team = self._job, self._job.team
         visible = job.selection.verdict.devices
-        choices = team.together(lambda: (job.backend.chosen_by_script(visible), self.has_traced))
-        job.accept_devices([device for device, _ in choices])
+        device = team.all_or_none(lambda: job.backend.chosen_by_script(visible))
+        job.accept_device(device)
+        choices = team.tally((device is not None, self.has_traced)).values
         obstacle = ""
-        if not all(device for device, _ in choices):
+        if not all(has_device for has_device, _ in choices):
             obstacle = "The script has not left exactly one accelerator visible on every rank."
         elif any(has_traced for _, has_traced in choices):
             obstacle = (

@@ -9,9 +9,13 @@ MOST_ROWS = 16
 
 
 def placement_table(team: MpiTeam, transports: Transports) -> str:
+    """Every rank must call it."""
     nodes = team.nodes()
+    devices = team.tally(
+        str(team.own.device or "set by the script") if team.rank < MOST_ROWS else ""
+    )
     rows = [
-        (member.rank, nodes.index(member.node), member.host, member.device or "set by the script")
+        (member.rank, nodes.index(member.node), member.host, devices[member.rank])
         for member in team.members[:MOST_ROWS]
     ]
     lines = [

@@ -117,4 +117,4 @@ class StatusPoll(NamedTuple):
         return f"\n  called at {self.line}" if self.line else ""
 
     def _name(self, ranks: Sequence[int]) -> str:
-        return name_ranks_and_hosts(ranks, [self.hosts[rank] for rank in ranks])
+        return name_ranks_and_hosts(ranks, (self.hosts[rank] for rank in ranks))

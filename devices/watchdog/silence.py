@@ -63,6 +63,6 @@ class Silence:
         if not silent:
             return None
         self.ranks = set(silent)
-        who = name_ranks_and_hosts(silent, [self._hosts[rank] for rank in silent])
+        who = name_ranks_and_hosts(silent, (self._hosts[rank] for rank in silent))
         subject = f"Rank {self._pinger.rank}" + (" has finished, and" if has_finished else "")
         return f"{subject} has had no answer for {limit:g} s from {who}."

@@ -121,7 +121,7 @@ class HcclTransport(CclTransport):
 
     def library_ranks(self) -> Sequence[int]:
         """HCCL finds a rank's server by dividing its number, so each server's must be a block."""
-        members = self.team.members
+        members = list(self.team.members)
         in_blocks = sorted(range(len(members)), key=lambda place: members[place].node)
         return sorted(range(len(members)), key=in_blocks.__getitem__)
 

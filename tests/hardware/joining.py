@@ -47,7 +47,7 @@ def gather_on_gpus():
     team = gather()
     verdict = CudaBackend().probe(requested=True)
     assert verdict.status is Status.READY, verdict
-    team.announce_devices(team.allgather(verdict.devices[team.rank]))
+    team.announce_device(verdict.devices[team.rank])
     assert team.own.device.uuid.endswith(driver.uuids()[team.own.device.index])
     return team
 

@@ -24,8 +24,8 @@ WITHOUT_DRIVER = """
         nccl._context_and_stream = lambda ordinal: (None, None)
         nccl._current = contextlib.nullcontext
         team = MpiTeam.gather(MPI.COMM_WORLD, Settings())
-        team.announce_devices(
-            [Device("cuda", r, f"GPU-{r}", "absent", None, None, "") for r in range(team.size)]
+        team.announce_device(
+            Device("cuda", team.rank, f"GPU-{team.rank}", "absent", None, None, "")
         )
         transport = nccl.NcclTransport(team)
 """

@@ -104,7 +104,7 @@ def _open_on_each_node(
 ) -> tuple[SpillFile | None, bool, list[str | None]]:
     """This rank's file, whether it has made that file, and the path of each rank's."""
     team, made, opened = pg.team, None, None
-    first = team.members.index(team.on_own_node()[0])
+    first = pg.ranks.index(team.on_own_node()[0].rank)
     try:
         if pg.rank == first:
             with _noting(failures):
