@@ -16,6 +16,8 @@ KERAS ?=
 PYTHON_VERSION ?= 3.11
 
 PACKAGES := collectives devices plugins rankwise
+# The distributions with Horovod's and BytePS's names.
+LAYERS := compat compat/byteps
 SOURCES := pyproject.toml CMakeLists.txt \
 	$(shell find $(PACKAGES) -name '*.py' -o -name '*.cc' -o -name '*.h')
 NATIVE = $(shell find $(PACKAGES) examples tests -name '*.cc' -o -name '*.h')
@@ -45,7 +47,7 @@ format: .venv/dev
 	.venv/bin/clang-format -i $(NATIVE)
 
 clean:
-	rm -rf .venv .venv-* build dist compat/build compat/dist compat/*.egg-info
+	rm -rf .venv .venv-* build dist compat/dist $(LAYERS:%=%/build) $(LAYERS:%=%/*.egg-info)
 	find $(PACKAGES) -name '*.so' -delete
 
 # Tests ---------------------------------------------------------------------------------------------
@@ -194,9 +196,11 @@ dist/built: $(SOURCES) $(TOOLS)
 		$(UV) build --quiet --wheel --no-build-isolation --python .venv-tools -C build-dir=build/wheel
 	touch $@
 
-compat/dist/built: compat/pyproject.toml $(shell find compat/horovod -name '*.py') $(TOOLS)
-	rm -rf compat/build compat/dist
-	$(UV) build --quiet --wheel --python .venv-tools compat
+compat/dist/built: $(LAYERS:%=%/pyproject.toml) $(TOOLS) \
+		$(shell find compat/horovod compat/byteps/byteps -name '*.py')
+	rm -rf compat/dist $(LAYERS:%=%/build)
+	for layer in $(LAYERS); do \
+		$(UV) build --quiet --wheel --python .venv-tools --out-dir $(@D) $$layer || exit; done
 	touch $@
 
 # For a GPU without a network, make this elsewhere and copy the folder along with the checkout.
@@ -226,17 +230,18 @@ ENV_IMPORTS = tensorflow, keras
 
 python = "$$(scripts/find-python $(1))"
 # A plain path starts faster than the import hook of setuptools.
-HOROVOD_LAYER := --editable compat --config-settings-package rankwise-horovod:editable_mode=compat
+EDITABLE_LAYERS := $(LAYERS:%=--editable %) \
+	$(foreach name,horovod byteps,--config-settings-package rankwise-$(name):editable_mode=compat)
 
 .venv/%: private ENV_EXTRAS = cpu
 .venv/installed: private ENV_PACKAGES =
 .venv/installed: private ENV_NO_DEPS = digits
 .venv/dev: private ENV_EXTRAS = cpu,dev
-.venv/dev: private ENV_PACKAGES = $(HOROVOD_LAYER)
+.venv/dev: private ENV_PACKAGES = $(EDITABLE_LAYERS)
 .venv/dev: private ENV_NO_DEPS = keras2
 .venv/dev: private ENV_IMPORTS = pytest, tf_keras
 .venv-oldest/%: private ENV_PYTHON = $(call python,3.10)
-.venv-oldest/%: private ENV_PACKAGES = --group oldest $(HOROVOD_LAYER)
+.venv-oldest/%: private ENV_PACKAGES = --group oldest $(EDITABLE_LAYERS)
 .venv-oldest/%: private ENV_EXTRAS = mpich,plot
 .venv-oldest/%: private ENV_NO_DEPS = digits
 .venv-site-mpi/%: private ENV_EXTRAS =
@@ -272,10 +277,10 @@ endef
 	$(install_environment)
 
 # The tools for development go into the demo's environment.
-.venv/dev: .venv/installed compat/pyproject.toml
+.venv/dev: .venv/installed $(LAYERS:%=%/pyproject.toml)
 	$(install_environment)
 
-.venv-oldest/installed: compat/pyproject.toml
+.venv-oldest/installed: $(LAYERS:%=%/pyproject.toml)
 
 # The shim is built as the manual says, in an environment of its own with Intel's headers.
 .venv-intel-emulation/shim: $(wildcard plugins/xpu/shim/*) | .venv-intel-emulation/installed

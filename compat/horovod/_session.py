@@ -30,11 +30,14 @@ def call_name(
     graph = tf.compat.v1.get_default_graph()
     if name is None:
         name = f"{function}_{value.name}" if hasattr(value, "name") else function
-    with (
-        graph.name_scope(None) if ignore_scope else nullcontext(),
-        graph.name_scope("Horovod_" + re.sub(r"\W", "_", name, flags=re.ASCII)),
-    ):
+    with graph.name_scope(None) if ignore_scope else nullcontext(), name_scope(name):
         yield None
+
+
+def name_scope(name: str) -> Any:
+    """A name scope of the Session's graph, from any text."""
+    valid = "Horovod_" + re.sub(r"\W", "_", name, flags=re.ASCII)
+    return tf.compat.v1.get_default_graph().name_scope(valid)
 
 
 def evaluated(result: Any) -> Any:

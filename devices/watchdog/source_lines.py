@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import FrameType
 
-_OURS = ("devices", "collectives", "rankwise_plugins", "horovod")
+_OURS = ("devices", "collectives", "rankwise_plugins", "horovod", "byteps")
 _LIBRARIES = (*_OURS, "tensorflow", "keras", "tf_keras", "tensorflow_estimator")
 _pausing_collector = threading.RLock()
 

@@ -36,11 +36,12 @@ def diagnose(
     launch = None if is_child_of_rank() else own_launch()
     report = _probe(ranks, seconds)
     report.launcher = launch.launcher.name if launch else None
-    if {"horovod", "rankwise-horovod"} <= report.versions.keys():
-        report.problems.append(
-            "Horovod and rankwise-horovod are both installed, and share the folder `horovod`. Run "
-            "`pip uninstall horovod rankwise-horovod`, and then `pip install ./compat`."
-        )
+    for project, source in (("Horovod", "./compat"), ("BytePS", "./compat/byteps")):
+        if {name := project.lower(), f"rankwise-{name}"} <= report.versions.keys():
+            report.problems.append(
+                f"{project} and rankwise-{name} are both installed, and share the folder `{name}`. "
+                f"Run `pip uninstall {name} rankwise-{name}`, and then `pip install {source}`."
+            )
     report.warnings += dict.fromkeys(str(each) for each in conflicts if each.is_source_tree)
     report.problems += [str(each) for each in conflicts if not each.is_source_tree]
     tensorflow_works = _check_tensorflow(report, seconds)

@@ -5,7 +5,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import NamedTuple
 
-_PACKAGES = ("devices", "collectives", "rankwise", "rankwise_plugins", "horovod")
+_PACKAGES = ("devices", "collectives", "rankwise", "rankwise_plugins", "horovod", "byteps")
 _HOME = Path(__file__).parents[2]
 
 

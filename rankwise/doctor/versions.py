@@ -16,7 +16,7 @@ from devices.tensorflow_devices import import_tensorflow
 
 from ..run.mpiexec import find_mpiexec
 
-_PACKAGES = ("rankwise*", "mpi4py", "numpy", "horovod", "impi-rt")
+_PACKAGES = ("rankwise*", "mpi4py", "numpy", "horovod", "byteps", "impi-rt")
 
 
 def installed_versions(

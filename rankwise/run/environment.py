@@ -13,7 +13,7 @@ CHILD_PREFIX = "_RANKWISE_"
 
 # Each backend adds its vendor's prefixes to these.
 _FORWARDED_PREFIXES = (
-    *("RANKWISE_", "HOROVOD_", "PYTHON"),
+    *("RANKWISE_", "HOROVOD_", "BYTEPS_", "PYTHON"),
     *("TF_", "XLA_", "KERAS_", "OMP_", "KMP_", "MKL_", "ONEDNN_"),
     *("MPI4PY_", "MPIR_CVAR_", "MPICH_", "I_MPI_", "MV2_", "MVP_"),
     *("UCX_", "FI_", "RDMAV_", "MLX5_"),

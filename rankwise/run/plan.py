@@ -4,7 +4,7 @@ import secrets
 import shlex
 import shutil
 import socket
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -102,8 +102,8 @@ class Planner:
         self, options: RunOptions, environ: Mapping[str, str], mpiexec: Mpiexec | None = None
     ) -> None:
         options.check()
-        _check_not_launched(options, environ)
         self.options, self.environ, self._mpiexec = options, environ, mpiexec
+        _check_not_launched(environ, self._names_other_hosts)
         self._exports = environment.read_exports(options.exports, environ) | _settings_of(options)
         self._variables = _UNBUFFERED | environment.inherited(environ) | self._exports
         self._findings: dict[bool, probe.Findings] = {}
@@ -202,6 +202,11 @@ class Planner:
         folder = environment.expand_home(self.options.output_directory, self.environ).absolute()
         return str(folder / f"attempt.{attempt}" if attempt else folder)
 
+    def _names_other_hosts(self) -> bool:
+        if self.options.host_discovery_script:
+            return True
+        return names_hosts(self.options) and not all(h.is_local for h in self.list_hosts().hosts)
+
     def _look(self, listed: HostList) -> probe.Findings:
         if (runs_here := _runs_here(listed)) not in self._findings:
             question = probe.Question(runs_here, self._mpiexec)
@@ -237,12 +242,12 @@ def _supervised(config: RankConfig, request: Request, is_hydra: bool) -> RankCon
     )
 
 
-def _check_not_launched(options: RunOptions, environ: Mapping[str, str]) -> None:
+def _check_not_launched(environ: Mapping[str, str], names_other_hosts: Callable[[], bool]) -> None:
     launch = detect_launch(environ, is_typed_in_shell())
     if launch is None or environment.is_from_rank(environ):
         return
     # On a platform that starts one process per host, the first may start the job on all of them.
-    if launch.launcher.kind is LauncherKind.PLAIN and (names_hosts(options) or launch.size is None):
+    if launch.launcher.kind is LauncherKind.PLAIN and (launch.size is None or names_other_hosts()):
         return
     if launch.fewest_processes > 1:
         raise ConfigurationError(

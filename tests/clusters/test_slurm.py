@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 from support.jobs import REPOSITORY
-from support.ranks import JOIN, MPICH, SUM, column
+from support.ranks import BYTEPS, JOIN, MPICH, SUM, column
 
 from rankwise.run.allocations import allocated_hosts
 
@@ -34,6 +34,16 @@ def test_srun_on_two_nodes(submit, installed, name, plugin):
     output = submit(*srun, *installed(name).program(USED_HEAP + JOIN)).succeeded()
     assert column(output, "size", "nodes", "launcher") == [(3, 2, "Slurm's srun")] * 3
     assert column(output, "local_rank", "launchers_local_rank") == [(0, 0), (0, 0), (1, 1)]
+
+
+def test_a_byteps_script_finds_its_variables_under_srun(submit):
+    srun = ["srun", "--mpi=pmi2", "-N2", "-n3", "--distribution=cyclic"]
+    output = submit(*srun, *MPICH.program(BYTEPS)).succeeded()
+    assert column(output, "variables") == [
+        ["worker", "2", "0", "2", "0"],
+        ["worker", "2", "1", "1", "0"],
+        ["worker", "2", "0", "2", "1"],
+    ]
 
 
 @pytest.mark.parametrize(

@@ -16,14 +16,15 @@ MPIRUN = MPIEXEC.with_name("mpirun")
 DEADLINE = 400
 
 
-def on_simulator(ranks, env, script, argument, checks):
-    """Runs `script` as the main program, and then `checks` in the same process."""
+def on_simulator(ranks, env, script, argument, checks, first=""):
+    """Runs the line `first`, `script` as the main program, and `checks`, in the same process."""
     source = f"""
         import runpy, sys
         import collectives, devices
         from simulator import rig
         devices.register(rig.backend())
         rig.leave_self_tests_uncounted("launches", "reduced_bytes")
+        {first}
         sys.argv[1:] = [{str(argument)!r}]
         runpy.run_path({str(PATTERNS / script)!r}, run_name="__main__")
         world = devices.current()
@@ -32,14 +33,18 @@ def on_simulator(ranks, env, script, argument, checks):
     return run_script(ranks, program, env=env, deadline=DEADLINE).succeeded()
 
 
-def test_the_transport_follows_the_gpu_that_the_script_left_visible(tmp_path):
+@pytest.mark.parametrize(
+    "first", ["", pytest.param("import byteps.tensorflow", marks=pytest.mark.exhaustive)]
+)
+def test_the_transport_follows_the_gpu_that_the_script_left_visible(first, tmp_path):
     checks = """
         assert (world.transport, world.device.index) == ("nccl", world.rank)
         assert rig.opened() == [str(world.rank)]
         assert rig.count("allocated_bytes") < 256 << 20
         assert rig.count("launches") == 1 + (world.rank < 2), "the gradient, and the set's sum"
     """
-    output = on_simulator(3, rig.machine(tmp_path, "cuda"), "own_pinning.py", "visible", checks)
+    machine = rig.machine(tmp_path, "cuda")
+    output = on_simulator(3, machine, "own_pinning.py", "visible", checks, first)
     assert "rankwise: warning" not in output
 
 

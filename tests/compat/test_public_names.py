@@ -1,4 +1,4 @@
-"""The Horovod layer is a distribution of its own, and may be installed beside a newer Rankwise."""
+"""Each layer is a distribution of its own, and may be installed beside a newer Rankwise."""
 
 import ast
 
@@ -29,10 +29,11 @@ def names_used(path):
             yield from (alias.name for alias in node.names if "." in alias.name)
 
 
-def test_the_horovod_layer_uses_only_public_names():
+def test_the_layers_use_only_public_names():
     used = {
         name
-        for path in (REPOSITORY / "compat" / "horovod").rglob("*.py")
+        for layer in ("horovod", "byteps/byteps")
+        for path in (REPOSITORY / "compat" / layer).rglob("*.py")
         for name in names_used(path)
         if name.partition(".")[0] in PUBLIC
     }

@@ -39,7 +39,9 @@ def test_no_block_is_overlooked():
 
 @pytest.mark.parametrize("block", blocks(*SHOWN_ONLY), ids=str)
 def test_what_is_only_shown_is_no_code(block):
-    command = r"^(\$ |(\w+=\S+ )*(rankwise (run|doctor|bench)|horovodrun|make|pip|python) )"
+    command = (
+        r"^(\$ |(\w+=\S+ )*(rankwise (run|doctor|bench)|horovodrun|bpslaunch|make|pip|python) )"
+    )
     assert not re.search(command, block.text, re.M), "Mark it as sh."
     with pytest.raises(SyntaxError):
         ast.parse(block.text)

@@ -67,6 +67,12 @@ def check_horovodrun(arguments, env):
     check_rankwise(["run", *translate(parse(arguments), {})], env)
 
 
+def check_bpslaunch(arguments, env):
+    from byteps.launcher.launch import plan
+
+    assert plan(arguments, env).command[-len(arguments) :] == tuple(arguments)
+
+
 @cache
 def make_knows(*arguments):
     # Without the flags of the make that runs these tests.
@@ -105,6 +111,7 @@ CHECKS = {
     ".venv/bin/pytest": check_our_pytest,
     "rankwise": check_rankwise,
     "horovodrun": check_horovodrun,
+    "bpslaunch": check_bpslaunch,
     "make": check_make,
     "pip": check_pip,
 }

@@ -234,7 +234,7 @@ def test_intels_simulated_devices(vendor, ranks, phrases, tmp_path):
 def test_it_survives_everything_being_broken_at_once(tmp_path, crashing_tensorflow):
     (tmp_path / "devices.py").write_text("raise RuntimeError('my own devices')")
     env = crashing_tensorflow | {"MPI4PY_LIBMPI": "/nowhere"}
-    for name in ("horovod", "rankwise-horovod"):
+    for name in ("horovod", "rankwise-horovod", "byteps", "rankwise-byteps"):
         rig.machines.add_distribution(tmp_path / "broken", name, "0.28.1")
     command = [sys.executable, "-m", "rankwise"]  # which imports from the current folder
     outcome = run([*command, "doctor", "-n", 2], env=env, cwd=tmp_path)
@@ -243,6 +243,7 @@ def test_it_survives_everything_being_broken_at_once(tmp_path, crashing_tensorfl
     assert f"{tmp_path}/devices.py shadows Rankwise's `devices` package" in problems
     assert "Importing TensorFlow crashed the process: Segmentation fault" in problems
     assert "Horovod and rankwise-horovod are both installed" in problems
+    assert "`pip uninstall byteps rankwise-byteps`" in problems
     assert "| loading a plugin" in problems
     assert "pip install mpich" in problems
     assert "ready, chosen" in outcome.output

@@ -12,7 +12,8 @@ from support.jobs import REPOSITORY, run
 from support.ranks import SUM, column
 
 [WHEEL] = REPOSITORY.glob("dist/rankwise-*.whl")
-[HOROVOD_WHEEL] = REPOSITORY.glob("compat/dist/*.whl")
+LAYER_WHEELS = sorted(REPOSITORY.glob("compat/dist/*.whl"))
+LAYERS = {"rankwise-horovod": "compat", "rankwise-byteps": "compat/byteps"}
 
 TRAIN = """
 import runpy
@@ -24,6 +25,13 @@ assert plugins.OWNER == "the user"
 for group, count in {"rankwise.backends": 4, "rankwise.transports": 5}.items():
     assert len([entry.load() for entry in entry_points(group=group)]) == count
 runpy.run_path("mnist.py")
+
+import byteps.tensorflow as bps
+import horovod.tensorflow as hvd
+
+bps.init()
+assert "site-packages" in bps.__file__ and "site-packages" in hvd.__file__
+print(f"The layers sum to {bps.push_pull(1, op=bps.Sum)} and {hvd.allreduce(2, op=hvd.Sum)}.")
 """
 VERSIONS = """
 from mpi4py import MPI
@@ -37,20 +45,23 @@ def pip(environment, *arguments):
 
 @pytest.fixture
 def environment(environment):
-    pip(environment, "uninstall", "--yes", "rankwise", "rankwise-horovod")
+    pip(environment, "uninstall", "--yes", "rankwise", *LAYERS)
     assert not environment.rankwise.exists()
     return environment
 
 
 @pytest.fixture(params=["wheel", "sdist", "git"])
-def requirement(request, source, uv, tmp_path):
+def requirements(request, source, uv, tmp_path):
+    """Of all three distributions. Beside the sdist, the layers come from their folders."""
     if request.param == "wheel":
-        return f"{WHEEL}[cpu]"
+        return [f"{WHEEL}[cpu]", *LAYER_WHEELS]
     if request.param == "git":
-        return f"rankwise[cpu] @ git+{source.as_uri()}"
+        url = f"git+{source.as_uri()}"
+        layers = (f"{name} @ {url}#subdirectory={folder}" for name, folder in LAYERS.items())
+        return [f"rankwise[cpu] @ {url}", *layers]
     uv("build", "--sdist", "--python", sys.executable, "--out-dir", tmp_path, source).succeeded()
     [sdist] = tmp_path.glob("*.tar.gz")
-    return f"{sdist}[cpu]"
+    return [f"{sdist}[cpu]", *(source / folder for folder in LAYERS.values())]
 
 
 @pytest.fixture
@@ -67,20 +78,26 @@ def shipped(names):
     return {name for name in names if not re.search(r"\.dist-info/|\.pyc$|/$|^\.\./", name)}
 
 
-def test_it_installs_and_trains_in_a_users_folder(environment, requirement, project, capsys):
+def test_it_installs_and_trains_in_a_users_folder(environment, requirements, project, capsys):
     before = os.times()
-    pip(environment, "install", "--no-cache-dir", requirement)
+    pip(environment, "install", "--no-cache-dir", *requirements)
     after = os.times()
     cpu = sum(after[2:4]) - sum(before[2:4])
     with capsys.disabled():
-        print(f"\n{after.elapsed - before.elapsed:.0f} s, {cpu:.0f} s of CPU: {requirement}")
+        print(f"\n{after.elapsed - before.elapsed:.0f} s, {cpu:.0f} s of CPU: {requirements[0]}")
 
-    listed = pip(environment, "show", "--files", "rankwise").partition("Files:")[2].split()
-    with zipfile.ZipFile(WHEEL) as wheel:
-        assert shipped(listed) == shipped(wheel.namelist())
+    for path in (WHEEL, *LAYER_WHEELS):
+        shown = pip(environment, "show", "--files", path.name.partition("-")[0])
+        with zipfile.ZipFile(path) as wheel:
+            assert shipped(shown.partition("Files:")[2].split()) == shipped(wheel.namelist())
 
-    command = environment.run("-n", 2, environment.python, "train.py", "--epochs", 1)
-    output = run(command, cwd=project, deadline=600).succeeded()
+    horovodrun, bpslaunch = map(environment.python.with_name, ("horovodrun", "bpslaunch"))
+    assert "[X] TensorFlow" in run([horovodrun, "--check-build"]).succeeded()
+    train = [environment.python, "train.py", "--epochs", 1]
+    # It goes through `rankwise run`, which the last test starts by its own name.
+    two_ranks = {"NVIDIA_VISIBLE_DEVICES": "0,1"}
+    output = run([bpslaunch, *train], two_ranks, cwd=project, deadline=600).succeeded()
+    assert output.count("The layers sum to 2 and 4.") == 2
     assert "The replicas are identical on all 2 ranks" in output
     assert float(re.search(r"Held-out accuracy: ([\d.]+)%", output)[1]) > 70
 
@@ -101,9 +118,16 @@ def test_the_wheel_holds_our_packages_their_libraries_and_the_header_for_plugins
     assert WHEEL.name.split("-")[2:4] == ["py3", "none"]
 
 
+def test_each_layers_wheel_holds_only_its_own_package():
+    for path, package in zip(LAYER_WHEELS, ("byteps", "horovod"), strict=True):
+        with zipfile.ZipFile(path) as wheel:
+            assert {name.partition("/")[0] for name in shipped(wheel.namelist())} == {package}
+
+
 def test_mypy_sees_the_types(environment, tmp_path):
-    pip(environment, "install", "--no-deps", WHEEL, HOROVOD_WHEEL)
+    pip(environment, "install", "--no-deps", WHEEL, *LAYER_WHEELS)
     script = """\
+        import byteps.tensorflow as bps
         import horovod.tensorflow as hvd
         from rankwise.run.options import RunOptions
         from rankwise_plugins.cuda import CudaBackend
@@ -118,6 +142,7 @@ def test_mypy_sees_the_types(environment, tmp_path):
         c: str = shard([1])[0]
         d: str = hvd.rank()
         e: str = CudaBackend.priority
+        f: str = bps.rank()
         RunOptions(["true"], ranks="2")
         collectives.allreduce(1.0, prescale="2")
     """
@@ -125,8 +150,8 @@ def test_mypy_sees_the_types(environment, tmp_path):
     mypy = [sys.executable, "-m", "mypy", "--python-executable", environment.python]
     output = run([*mypy, "--strict", "train.py"], cwd=tmp_path, deadline=600).failed()
     assert re.findall(r"^(.*):(\d+): error: .*\[(.+)\]$", output, re.M) == [
-        *(("train.py", str(line), "assignment") for line in range(10, 15)),
-        *(("train.py", str(line), "arg-type") for line in (15, 16)),
+        *(("train.py", str(line), "assignment") for line in range(11, 17)),
+        *(("train.py", str(line), "arg-type") for line in (17, 18)),
     ], output
 
 

@@ -19,6 +19,7 @@ TESTS = Path(__file__).parents[1]
 REPOSITORY = TESTS.parent
 RANKWISE = Path(sys.executable).with_name("rankwise")
 MPIEXEC = RANKWISE.with_name("mpiexec")
+_SETTINGS = ("RANKWISE_", "HOROVOD_", "BYTEPS_", "DMLC_")
 
 
 def several_nodes(count):
@@ -42,7 +43,7 @@ class Outcome(NamedTuple):
 def start(command, env, cwd, log):
     """Starts a command in a session of its own. `PYTHON` in it is a fork where that is possible."""
     environment = {
-        **{k: v for k, v in os.environ.items() if not k.startswith(("RANKWISE_", "HOROVOD_"))},
+        **{k: v for k, v in os.environ.items() if not k.startswith(_SETTINGS)},
         "TF_CPP_MIN_LOG_LEVEL": "2",
         "RANKWISE_GRACE_PERIOD": "4",  # A failed job waits this long for a rank that sleeps on.
         **(env or {}),

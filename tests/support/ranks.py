@@ -36,6 +36,18 @@ assert (total == values * (world.size * (world.size + 1) // 2)).numpy().all()
 report(rank=world.rank, size=world.size, nodes=world.node_count)
 """
 
+# As tensorpack does, it reads the variables before `init`.
+BYTEPS = """
+import byteps.tensorflow as bps
+names = "DMLC_ROLE DMLC_NUM_WORKER DMLC_WORKER_ID BYTEPS_LOCAL_SIZE BYTEPS_LOCAL_RANK".split()
+variables = [os.environ[name] for name in names]
+bps.init()
+assert [os.environ[name] for name in names] == variables
+assert variables[3:] == [str(bps.local_size()), str(bps.local_rank())]
+assert bps.push_pull(bps.rank(), op=bps.Sum) == sum(range(bps.size()))
+report(rank=bps.rank(), variables=variables)
+"""
+
 AWKWARD_WORDS = ["a b", "$HOME", "`id`", "'\"", "\\", "*", "é\n;", "", ":", "-n", "--mca", "a", "b"]
 
 

@@ -9,7 +9,12 @@ from importlib import import_module
 from support.jobs import REPOSITORY
 from support.public import MODULES
 
-HOROVOD_MODULES = (
+LAYERS_MODULES = (
+    "byteps.keras",
+    "byteps.keras.callbacks",
+    "byteps.tensorflow",
+    "byteps.tensorflow.keras",
+    "byteps.tensorflow.keras.callbacks",
     "horovod",
     "horovod.common.exceptions",
     "horovod.keras",
@@ -21,8 +26,8 @@ HOROVOD_MODULES = (
     "horovod.tensorflow.keras.callbacks",
     "horovod.tensorflow.mpi_ops",
 )
-PACKAGES = ("collectives", "devices", "horovod", "rankwise")
-FOLDERS = ("collectives", "compat/horovod", "devices", "rankwise")
+PACKAGES = ("byteps", "collectives", "devices", "horovod", "rankwise")
+FOLDERS = ("collectives", "compat/byteps/byteps", "compat/horovod", "devices", "rankwise")
 
 
 def is_ours(value):
@@ -49,7 +54,7 @@ def methods(kind):
 def public_calls():
     """Every public function, class and method, by its full name."""
     calls = {}
-    for module in (*MODULES, *map(import_module, HOROVOD_MODULES)):
+    for module in (*MODULES, *map(import_module, LAYERS_MODULES)):
         for short in exported(module):
             name, value = f"{module.__name__}.{short}", getattr(module, short)
             if inspect.isfunction(value) or inspect.isclass(value):
@@ -86,7 +91,7 @@ def test_public_calls_describe_themselves_and_their_parameters():
         f"{name}({parameter})"
         for name, value in calls.items()
         # Rankwise's own classes may describe their fields one by one, in the class's body.
-        if inspect.isfunction(value) or name.startswith("horovod.")
+        if inspect.isfunction(value) or name.startswith(("byteps.", "horovod."))
         for parameter in parameters(value)
         if parameter not in described(name, calls)
     ]

@@ -90,6 +90,7 @@ def test_a_login_node_needs_neither_the_hardware_nor_the_program():
 
 def test_what_other_hosts_get():
     names = ["PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "HOROVOD_X", "HCCL_X", "CUDA_DEVICE_ORDER"]
+    names += ["BYTEPS_ENABLE_ASYNC"]
     names += ["ITEX_X", "CARDS_X"]
     masks = {"CUDA_VISIBLE_DEVICES": "1", "HLS_MODULE_ID": "2", "CARDS_MASK": "3"}
     others = ["ZE_AFFINITY_MASK", "AWS_SECRET_ACCESS_KEY", "_RANKWISE_X", "PMI_FD"]
@@ -326,6 +327,8 @@ def test_one_process_per_host_must_name_the_hosts():
     launched = {"RANK": "0", "WORLD_SIZE": "2"}
     with pytest.raises(ConfigurationError, match="each would start a job of its own"):
         plan(launched)
+    with pytest.raises(ConfigurationError, match="each would start a job of its own"):
+        plan(launched, hosts="localhost:2")
     assert after("-n", plan(launched, hosts=TWO_HOSTS)) == "2"
 
 

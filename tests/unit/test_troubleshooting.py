@@ -7,7 +7,7 @@ HEADINGS = re.findall(r"^### `(.+)`$", (REPOSITORY / "docs/troubleshooting.md").
 FROM_TENSORFLOW = {"oneDNN supports DT_HALF only on platforms with AVX-512"}
 SOURCE = "".join(
     re.sub(r'"\s*\n\s*f?"', "", path.read_text())  # joins the halves of wrapped strings
-    for folder in ("devices", "collectives", "rankwise", "compat/horovod")
+    for folder in ("devices", "collectives", "rankwise", "compat/horovod", "compat/byteps/byteps")
     for path in (REPOSITORY / folder).rglob("*")
     if path.suffix in (".py", ".cc")
 )

@@ -13,14 +13,12 @@ _OPS = {Average: "mean", Sum: "sum", Adasum: "adasum", Min: "min", Max: "max", P
 _NAMES = {op: "Average" if op == Average else name.title() for op, name in _OPS.items()}
 
 
-def chosen_op(op: int | None, average: bool | None) -> int:
+def chosen_op(op: Any, average: bool | None) -> int:
     if average is None:
         return Average if op is None else op
     if op is not None:
         raise ValueError(f"op={op!r} and average={average!r} were both passed. Pass only op.")
-    warnings.warn(
-        "average= is deprecated. Pass op=hvd.Average or op=hvd.Sum.", DeprecationWarning, 6
-    )
+    warnings.warn("average= is deprecated. Pass op=Average or op=Sum.", DeprecationWarning, 6)
     return Average if average else Sum
 
 

@@ -33,12 +33,13 @@ def entry_point(function: Function) -> Function:
 
 
 def collective(function: Function) -> Function:
-    """An entry point that is a step of its `process_set`.
+    """An entry point that is a step of its `process_set`, or of all ranks if it takes none.
 
     So if it refuses an argument on one rank, the others' call fails too, and does not meet this
     rank's next one.
     """
-    place = list(inspect.signature(function).parameters).index("process_set")
+    names = list(inspect.signature(function).parameters)
+    place = names.index("process_set") if "process_set" in names else len(names)
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:

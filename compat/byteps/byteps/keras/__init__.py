@@ -1,0 +1,23 @@
+"""BytePS's interface for the `keras` package: `import byteps.keras as bps`."""
+
+from horovod.keras import broadcast, broadcast_global_variables, load_model
+
+from ..tensorflow import Compression, init, local_rank, local_size, rank, shutdown, size
+from ..tensorflow._keras import DistributedOptimizer, push_pull
+from . import callbacks
+
+__all__ = [
+    "Compression",
+    "DistributedOptimizer",
+    "broadcast",
+    "broadcast_global_variables",
+    "callbacks",
+    "init",
+    "load_model",
+    "local_rank",
+    "local_size",
+    "push_pull",
+    "rank",
+    "shutdown",
+    "size",
+]
