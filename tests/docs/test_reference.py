@@ -69,6 +69,15 @@ def test_dotted_names_exist(page):
             assert pkgutil.resolve_name(root + found[2]) is not None
 
 
+def test_the_distributions_the_changelog_and_the_manual_have_one_version():
+    projects = [REPOSITORY / each for each in (".", "compat", "compat/byteps", "plugins/xpu/shim")]
+    texts = [(project / "pyproject.toml").read_text() for project in projects]
+    versions = {re.findall(r'^version = "(.+)"$', text, re.M)[0] for text in texts}
+    versions.add(re.findall(r"^## (\d.*)$", (REPOSITORY / "CHANGELOG.md").read_text(), re.M)[0])
+    versions.update(re.findall(r"rankwise-(\d[^-]*)-py3", PAGES["docs/install.md"]))
+    assert len(versions) == 1
+
+
 def test_every_variable_has_a_row_with_its_default():
     rows = re.findall(
         r"^\| `(RANKWISE_\w+)` \|(.*?)\|.*\|(.*)\|$", PAGES["docs/variables.md"], re.M
