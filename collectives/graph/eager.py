@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
 from ..planning.padding import Padding, padding_for
 from ..planning.plans import Plan
@@ -48,15 +49,35 @@ def allreduce_one(plan: Plan, tensor: Any) -> tf.Tensor:
     value = np.asarray(tf_internals.array_view_of(tensor)) if can_skip_op else None
     if value is None or value.nbytes > _LARGEST_DIRECT_BYTES:
         return run(plan, [tensor], None)[0]
+    dtype = tf_internals.dtype_number_of(tensor)
+    return tf_internals.EagerTensor(_allreduce_array(plan, value, dtype), tensor.device, dtype)
+
+
+def allreduce_numbers(plan: Plan, own: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Reduces a contiguous array on the host. It leaves TensorFlow's eager runtime unstarted."""
+    if not _CORE_KNOWS_ARRAYS:
+        with tf_internals.eager_mode():
+            return np.asarray(run(plan, [on_host(own)], None)[0])
+    _follow_queued_ops()
+    return _allreduce_array(plan, own, tf.int64.as_datatype_enum)
+
+
+def _allreduce_array(plan: Plan, value: NDArray[Any], dtype: int) -> NDArray[Any]:
     callers.name_eager_caller(plan)
-    encoded, dtype = plan.encoded, tf_internals.dtype_number_of(tensor)
-    result = np.empty_like(value)
+    encoded, result = plan.encoded, np.empty_like(value)
     if code := core.library().rankwise_allreduce_array(encoded, len(encoded), dtype, value, result):
         raise _failure(code)
-    return tf_internals.EagerTensor(result, tensor.device, dtype)
+    return result
 
 
-def broadcast_bytes(plan: Plan, buffer: "np.typing.NDArray[np.uint8]") -> None:
+def _follow_queued_ops() -> None:
+    """A call that goes straight to the core must not overtake those of an asynchronous executor."""
+    context = tf_internals.context()
+    if context.is_async():
+        context.executor.wait()
+
+
+def broadcast_bytes(plan: Plan, buffer: NDArray[np.uint8]) -> None:
     """Fills `buffer` with the root's bytes. It must follow a call of `gather_bytes`."""
     memory = c_void_p(buffer.ctypes.data), c_size_t(buffer.size)
     if code := core.library().rankwise_broadcast_bytes(plan.encoded, len(plan.encoded), *memory):
@@ -65,9 +86,7 @@ def broadcast_bytes(plan: Plan, buffer: "np.typing.NDArray[np.uint8]") -> None:
 
 def gather_bytes(plan: Plan, own: bytes) -> bytes:
     """Every rank's bytes, end to end. It leaves TensorFlow's eager runtime unstarted."""
-    context = tf_internals.context()
-    if context.is_async():
-        context.executor.wait()
+    _follow_queued_ops()
     callers.name_eager_caller(plan)
     holder, address, size = c_void_p(), c_void_p(), c_size_t()
     try:

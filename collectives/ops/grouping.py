@@ -10,7 +10,7 @@ from devices.internal import active_job, name_ranks, name_values_by_rank, open_h
 from ..dispatch import counting_skipped_call
 from ..graph.tf_internals import no_autograph
 from ..runtime.groups import Group, ProcessGroup, process_group_of
-from .objects import allgather_object, check_eager
+from .objects import allgather_alike, check_eager
 
 
 @no_autograph
@@ -30,16 +30,16 @@ def new_group(ranks: Iterable[SupportsIndex]) -> Group:
     with counting_skipped_call(world):
         check_eager("new_group")
         members = _checked_ranks(ranks, world.size)
-    made = _made_by(world)
-    own = members, [key for key, pg in made.items() if not pg.is_dropped]
     if world.late_binding:  # a collective would bind devices that the script may yet choose
-        by_rank, held = zip(*job.team.allgather(own), strict=True)
+        by_rank = list(job.team.tally(members))
     else:  # as a collective, so that a rank which makes another call gets an error
-        by_rank, held = zip(*allgather_object(own, name="new_group"), strict=True)
-    if len(set(by_rank)) > 1:
+        by_rank = allgather_alike(members, group=None, name="new_group")
+    if any(each is not by_rank[0] and each != by_rank[0] for each in by_rank):
         values = name_values_by_rank((rank, str(list(each))) for rank, each in enumerate(by_rank))
         raise ValueError(f"The ranks disagree about new_group: {values}. Pass the same on all.")
     # Ranks collect their garbage at different times, but must close a group together.
+    made = _made_by(world)
+    held = job.team.tally([key for key, pg in made.items() if not pg.is_dropped]).values
     for key in sorted(made.keys() - set().union(*held)):
         made.pop(key).close()
 

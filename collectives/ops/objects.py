@@ -8,6 +8,7 @@ import pickle
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from hashlib import blake2b
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,7 +17,7 @@ import tensorflow as tf
 from devices.internal import describe_exception
 
 from ..dispatch import checking_arguments, counting_skipped_call
-from ..graph.eager import broadcast_bytes, gather_bytes
+from ..graph.eager import allreduce_numbers, broadcast_bytes, gather_bytes
 from ..graph.tf_internals import eager_mode, no_autograph
 from ..planning.plans import Plan, Signature
 from ..runtime.groups import Group, ProcessGroup
@@ -73,8 +74,30 @@ def allgather_object(obj: T, *, group: Group | None = None, name: str | None = N
     return exchange(pg, signature, obj)
 
 
+def allgather_alike(obj: T, *, group: Group | None, name: str) -> list[T]:
+    """As `allgather_object`, for objects that are usually equal, and that nobody changes.
+
+    Those cost one hash at any number of ranks, and the list then repeats one copy.
+    """
+    with _checking(group) as pg:
+        signature = _signature("allgather_object", name)
+    return exchange(pg, signature, obj, expects_equal=True)
+
+
+def is_equal_everywhere(content: bytes, *, group: Group | None, name: str) -> bool:
+    """Whether all ranks have passed the same bytes. Only a hash of them travels."""
+    with _checking(group) as pg:
+        signature = _signature("allgather_object", name)
+    _bind_devices(pg)
+    return _have_same_hash(pg, signature, content, None)
+
+
 def exchange(
-    pg: ProcessGroup, signature: Signature, obj: object, timeout: float | None = None
+    pg: ProcessGroup,
+    signature: Signature,
+    obj: object,
+    timeout: float | None = None,
+    expects_equal: bool = False,
 ) -> list[Any]:
     """Every rank's `obj`. If one cannot be pickled, all ranks raise."""
     try:
@@ -82,9 +105,9 @@ def exchange(
     except Exception as error:
         text = f"a {type(obj).__name__}: {describe_exception(error)}"
         payload, failure = text.encode(errors="replace")[:_LARGEST_GATHERED_BYTES], error
-    if pg.late_binding:
-        with eager_mode():
-            pg.late_binding.bind()
+    _bind_devices(pg)
+    if expects_equal and _have_same_hash(pg, signature, payload, timeout) and not failure:
+        return [pickle.loads(payload)] * pg.size
     plan = Plan(pg, signature, "allgather", ("the pickle",), timeout=timeout)
     is_large = len(payload) > _LARGEST_GATHERED_BYTES
     own = _HEADER.pack(len(payload), failure is not None) + (b"" if is_large else payload)
@@ -116,6 +139,23 @@ def exchange(
     # Each pickle is freed as soon as it has been read.
     pickles.reverse()
     return [pickle.loads(pickles.pop()) for _ in pg.ranks]
+
+
+def _have_same_hash(
+    pg: ProcessGroup, signature: Signature, content: bytes, timeout: float | None
+) -> bool:
+    """A sum tells it as surely as a minimum and maximum, and also misses a rank that has joined."""
+    if pg.size == 1:
+        return True
+    own = np.frombuffer(blake2b(content, digest_size=16).digest(), np.uint32).astype(np.int64)
+    plan = Plan(pg, signature, "allreduce", ("the hash",), timeout=timeout)
+    return np.array_equal(allreduce_numbers(plan, own), own * pg.size)
+
+
+def _bind_devices(pg: ProcessGroup) -> None:
+    if pg.late_binding:
+        with eager_mode():
+            pg.late_binding.bind()
 
 
 def check_eager(function: str) -> None:

@@ -63,7 +63,9 @@ def local_root_first(
         seconds = checked_timeout(timeout)
 
     def synchronize(failure: str | None) -> None:
-        failures = exchange(pg, Signature("local_root_first", name), failure, seconds)
+        failures = exchange(
+            pg, Signature("local_root_first", name), failure, seconds, expects_equal=True
+        )
         for rank, theirs in zip(pg.ranks, failures, strict=True):
             if theirs and not failure:
                 raise RuntimeError(f"Rank {rank} failed inside local_root_first: {theirs}")

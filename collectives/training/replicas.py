@@ -1,6 +1,7 @@
 """Makes the ranks' variables equal, and checks that they are."""
 
 from collections.abc import Sequence
+from hashlib import blake2b
 from typing import Any
 from zlib import crc32
 
@@ -10,9 +11,11 @@ import tensorflow as tf
 from devices.internal import name_values_by_rank
 
 from ..dispatch import counting_skipped_call
+from ..graph.eager import allreduce_numbers
 from ..graph.tf_internals import no_autograph
 from ..ops.movement import broadcast
-from ..ops.objects import allgather_object
+from ..ops.objects import allgather_alike, allgather_object, is_equal_everywhere
+from ..planning.plans import Plan, Signature
 from ..runtime.groups import Group, process_group_of
 from ..tf1.training import bucket_name, op_to_run
 from .gradients import sharded
@@ -20,6 +23,8 @@ from .gradients.buckets import buckets_of
 from .keras.internals import is_seed_state, tf_variable, unique, variable_name
 from .keras.versions import keras_of, warn_if_untested
 from .seeds import separate_seeds
+
+_CHECK = "check_replicas"
 
 
 @no_autograph
@@ -71,7 +76,8 @@ def check_replicas(variables: Any, *, group: Group | None = None) -> None:
         check_replicas(model.variables)
     """
     shared = _shared_state(variables, "check_replicas", group)
-    for index, values in differences(shared, group).items():
+    for index in differences(shared, group):
+        values = describe_difference(shared[index], group)
         raise tf.errors.FailedPreconditionError(
             None,
             None,
@@ -81,22 +87,30 @@ def check_replicas(variables: Any, *, group: Group | None = None) -> None:
         )
 
 
-def differences(variables: Sequence[Any], group: Group | None) -> dict[int, str]:
-    """Maps the index of each variable that differs to a text of which ranks hold which value."""
+def differences(variables: Sequence[Any], group: Group | None) -> list[int]:
+    """The indices of the variables that differ. What it sends does not grow with the ranks."""
     pg = process_group_of(group)
     if pg.size == 1:
-        return {}
-    by_rank = allgather_object(list(map(checksum, variables)), group=group, name="check_replicas")
-    if len(set(map(len, by_rank))) > 1:
-        counts = name_values_by_rank(zip(pg.ranks, map(len, by_rank), strict=True))
+        return []
+    checksums = [checksum(each).encode() for each in variables]
+    if is_equal_everywhere(repr(checksums).encode(), group=group, name=_CHECK):
+        return []
+    lengths = allgather_alike(len(variables), group=group, name=_CHECK)
+    if len(set(lengths)) > 1:
+        counts = name_values_by_rank(zip(pg.ranks, lengths, strict=True))
         raise tf.errors.FailedPreconditionError(
             None, None, f"The ranks have different numbers of variables: {counts}."
         )
-    return {
-        index: name_values_by_rank(zip(pg.ranks, checksums, strict=True))
-        for index, checksums in enumerate(zip(*by_rank, strict=True))
-        if len(set(checksums)) > 1
-    }
+    own = np.frombuffer(b"".join(blake2b(x, digest_size=8).digest() for x in checksums), np.int64)
+    plan = Plan(pg, Signature(_CHECK, None), "allreduce", ("the checksums",), op="max")
+    largest, inverse_of_least = allreduce_numbers(plan, np.stack([own, ~own]))
+    return list(map(int, np.flatnonzero(largest != ~inverse_of_least)))
+
+
+def describe_difference(variable: Any, group: Group | None) -> str:
+    """Says which ranks hold which value, for an error. Every rank must call it."""
+    by_rank = allgather_object(checksum(variable), group=group, name=_CHECK)
+    return name_values_by_rank(zip(process_group_of(group).ranks, by_rank, strict=True))
 
 
 def checksum(variable: Any) -> str:

@@ -13,7 +13,7 @@ import tensorflow as tf
 from ..graph import patches
 from ..graph.tf_internals import global_seed_changed
 from ..graph.xla import is_compiling
-from ..ops.objects import allgather_object
+from ..ops.objects import allgather_alike
 from ..runtime.groups import Group, process_group_of
 from .keras.internals import is_seed_state, tf_variable, unique
 from .step_scope import setting
@@ -26,7 +26,7 @@ def separate_seeds(variables: Sequence[Any], group: Group | None) -> None:
     rank = process_group_of(group).rank
     states = unique(tf_variable(each) for each in variables if is_seed_state(each))
     values = [each.numpy() for each in states]
-    by_rank = allgather_object([each.tobytes() for each in values], group=group, name="seeds")
+    by_rank = allgather_alike([each.tobytes() for each in values], group=group, name="seeds")
     taken = {each for theirs in by_rank[:rank] for each in theirs}
     for state, old in zip(states, values, strict=True):
         if old.tobytes() in taken:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ..ops.objects import allgather_object
+from ..ops.objects import allgather_alike
 from ..runtime.groups import Group, process_group_of
 from .gradients.optimizer import options_of
 from .keras.internals import learning_rate_variables, updating_optimizers
@@ -52,7 +52,7 @@ class LearningRateWarmup(tf.keras.callbacks.Callback):  # type: ignore[misc]
             )
         options = options_of(optimizer)
         self._group = self._group or (options.group if options else None)
-        steps = allgather_object(self.params.get("steps"), group=self._group, name="warm-up")
+        steps = allgather_alike(self.params.get("steps"), group=self._group, name="warm-up")
         self._steps = max(steps) if all(steps) else None
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from devices.internal import name_ranks, name_values_by_rank
 
-from ...ops.objects import allgather_object
+from ...ops.objects import allgather_alike
 from ...runtime.groups import Group, process_group_of
 from ..step_scope import is_alone
 from .checksums import column_checksum
@@ -42,7 +42,7 @@ class Comparison:
     def gather(self, value: T) -> list[T]:
         if not self.is_possible:
             return [value]
-        return allgather_object(value, group=self.group, name=self.caller)
+        return allgather_alike(value, group=self.group, name=self.caller)
 
     def common_seed(self, seed: int | None = None) -> int:
         """The seed that all ranks gave, or else one that the first rank draws."""

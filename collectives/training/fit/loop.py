@@ -31,6 +31,7 @@ class _Status(NamedTuple):
     spec: Any = None
     """That of its batch or stand-in, if it has had any samples."""
     checksum: str = ""
+    """That of its first batch in training."""
     reach: Reach = Reach()
     wants_pause: bool = False
 
@@ -272,7 +273,8 @@ class Loop:
         if self._stand_in is None:
             return _Status(False, has_batch, reach=reach)
         parts = tf.nest.flatten(leaves_of(self._stand_in), expand_composites=True)
-        content = "" if self._started else repr(list(map(checksum, parts)))
+        is_first = self.is_training and not self._started
+        content = repr(list(map(checksum, parts))) if is_first else ""
         return _Status(False, has_batch, has_samples, spec_of(self._stand_in), content, reach)
 
     def _exchange(self, own: _Status) -> list[_Status]:

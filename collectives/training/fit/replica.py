@@ -12,7 +12,7 @@ from ..gradients import sharded
 from ..gradients.optimizer import should_compile
 from ..gradients.options import Options
 from ..keras.internals import learning_rate_variables, optimizer_state, variable_name
-from ..replicas import differences
+from ..replicas import describe_difference, differences
 from . import start, state
 from .batches import form_of, spec_of
 from .loop import Loop
@@ -87,9 +87,10 @@ class Replica:
 
     def _check_equal(self, variables: list[Any], ignored: Any = ()) -> None:
         is_local = self.options.is_local or (lambda variable: False)
-        for index, values in differences(variables, self._group).items():
+        for index in differences(variables, self._group):
             if index not in ignored and not is_local(variable := variables[index]):
                 is_trained = any(variable is each for each in self._model.trainable_variables)
+                values = describe_difference(variable, self._group)
                 raise state.divergence_error(variable, values, is_trained)
 
     def _step_for(self, loop: Loop, form: str) -> Step:
@@ -122,7 +123,8 @@ class Replica:
 
     def _check_start_of(self, variables: list[Any]) -> None:
         """An eager step shows only in its first update what it trains, having used it already."""
-        for index, values in differences(variables, self._group).items():
+        for index in differences(variables, self._group):
+            values = describe_difference(variables[index], self._group)
             raise mark_propagated(
                 ValueError(
                     f"The step trains {variable_name(variables[index])}, which starts apart: "

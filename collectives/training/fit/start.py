@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from devices.internal import name_values_by_rank
 
-from ...ops.objects import allgather_object, broadcast_object
+from ...ops.objects import allgather_alike, broadcast_object
 from ...runtime.groups import Group, process_group_of
 from ..keras import internals
 from ..keras.internals import all_layers
@@ -49,7 +49,7 @@ def share_state(
     if with_optimizer:
         variables = list(trained) or model.trainable_variables
         # A rank that restored a checkpoint has slots, and the others may have none yet.
-        if any(allgather_object(internals.is_built(model.optimizer), group=group, name="slots")):
+        if any(allgather_alike(internals.is_built(model.optimizer), group=group, name="slots")):
             internals.build(model.optimizer, variables)
         state += internals.optimizer_state(model.optimizer, variables)
     differing = send_differing(state, root, group)
@@ -70,14 +70,14 @@ def send_differing(variables: Sequence[Any], root: int, group: Group | None) -> 
 
 def _build_alike(model: Any, group: Group | None) -> bool:
     """Builds the model where only the first rank has, by a restore. Says if all then agree."""
-    are_built = allgather_object(bool(model.built), group=group, name="built")
+    are_built = allgather_alike(bool(model.built), group=group, name="built")
     if are_built[0] and not all(are_built):
         pg, saving = process_group_of(group), keras_of(model).utils
         own = None if pg.rank else saving.serialize_keras_object(model.get_build_config())
         config = broadcast_object(own, pg.ranks[0], group=group, name="build")
         if config and not model.built:
             model.build_from_config(saving.deserialize_keras_object(config))
-    return len(set(allgather_object(len(weights_of(model)), group=group, name="weights"))) == 1
+    return len(set(allgather_alike(len(weights_of(model)), group=group, name="weights"))) == 1
 
 
 def _share_derived_state(model: Any, received: Sequence[Any], group: Group | None) -> bool:
@@ -95,7 +95,7 @@ def _share_derived_state(model: Any, received: Sequence[Any], group: Group | Non
         layer.finalize_state()
     holders = [layer for layer in layers if internals.has_derived_state(layer)]
     states = [internals.derived_state(layer) for layer in holders]
-    by_rank = allgather_object(
+    by_rank = allgather_alike(
         [crc32(pickle.dumps(each)) for each in states], group=group, name="state"
     )
     differing = [
@@ -119,7 +119,7 @@ def _forget_graphs(model: Any) -> None:
 def check_same_settings(model: Any, group: Group | None, arguments: dict[str, Any]) -> None:
     """Raises on every rank if the ranks would train by different numbers."""
     pg = process_group_of(group)
-    by_rank = allgather_object(dict(_settings(model, arguments)), group=group, name="settings")
+    by_rank = allgather_alike(dict(_settings(model, arguments)), group=group, name="settings")
     for name in by_rank[0]:
         values = [theirs[name] for theirs in by_rank if name in theirs]
         if len(values) == pg.size and len(set(values)) > 1:

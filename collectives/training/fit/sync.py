@@ -19,7 +19,7 @@ from devices.internal import describe_exception, name_ranks, name_values_by_rank
 
 from ...dispatch import dispatch, ready_process_group
 from ...graph.nodes import HOST
-from ...ops.objects import allgather_object
+from ...ops.objects import allgather_alike, broadcast_object
 from ...planning.plans import Plan, Signature
 from ...runtime.groups import Group
 from ..gradients.accumulation import drop_windows
@@ -83,6 +83,7 @@ class StepSync:
         """Returns each rank's `content`. Raises if a rank is at another point or has failed.
 
         Every sync point makes the same calls, so a failed rank can join whichever is next.
+        The contents travel only if they differ.
         """
         was_ahead, self.is_ahead = self.is_ahead, False
         try:
@@ -94,7 +95,7 @@ class StepSync:
         changed = {
             index: rate.value() for index, rate in enumerate(self._rates) if rate.has_changed()
         }
-        reports = allgather_object(_Report(point, changed, content), group=self.group, name="fit")
+        reports = allgather_alike(_Report(point, changed, content), group=self.group, name="fit")
         points = {each.point for each in reports}
         if SyncPoint.REQUEST in points and SyncPoint.FAILURE not in points:
             self.serve()
@@ -107,6 +108,11 @@ class StepSync:
             if values:
                 rate.agree_on(values[0])
         return [each.content for each in reports]
+
+    def from_first(self, point: SyncPoint, content: Any) -> Any:
+        """As `gather`, for a content that differs as a rule, and of which only the first counts."""
+        self.gather(point)
+        return broadcast_object(content, self.pg.ranks[0], group=self.group, name="fit")
 
     def _knock(self) -> None:
         with tf.device(HOST):

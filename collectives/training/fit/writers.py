@@ -43,7 +43,7 @@ def with_one_writer_each(
 
 def _share_attributes(callback: Any, sync: StepSync, *_: object) -> None:
     state = {name: each for name, each in vars(callback).items() if isinstance(each, Number | None)}
-    vars(callback).update(sync.gather(SyncPoint.CALLBACK, state)[0])
+    vars(callback).update(sync.from_first(SyncPoint.CALLBACK, state))
 
 
 def _destination(callback: Any, keras: Any) -> tuple[str, str] | None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
+from hashlib import blake2b
 from itertools import chain
 from typing import Any
 
@@ -23,6 +24,8 @@ from .lookups import has_distinct_rows, merged
 from .options import Options
 from .overlap import CompiledBackwardPass, fill_in_order
 
+_LARGEST_WORD = 2**31 - 1
+
 Started = tuple[list[int], Callable[[], list[Any]]]
 """The indices of some gradients, and the function that waits for their results."""
 
@@ -38,7 +41,7 @@ def max_and_agreement(
     largest, gaps = tf.unstack(
         Allreduce(tf.stack([own, top - own]), "max", group=options.group, name=name).run()
     )
-    return largest, tf.reduce_all(tf.equal(largest + gaps, top))
+    return largest, tf.reduce_all(tf.equal(largest, top - gaps))
 
 
 class Exchange:
@@ -113,24 +116,32 @@ class Exchange:
         says whether all agree. An eager call adopts the largest kinds and returns None. Without
         `needs_answer`, this rank only contributes its own kinds.
 
-        The kinds travel as int32, which stays on the host, so that no device waits for the answer.
+        Their hash travels, which fits into the call's handshake. It is of int32, which stays on the
+        host, so that no device waits for the answer.
         """
         # In a Session, ranks that differ get the usual mismatch error.
         if self._are_kinds_agreed or not matches_by_order():
             return None
-        own, top, name = (
-            np.array(self._kinds, np.int32),
-            int(GradientKind.DENSE),
-            "kinds of gradients",
-        )
+        kinds, name = np.array(self._kinds, np.int32), f"kinds of {len(self._kinds)} gradients"
+        words = np.frombuffer(blake2b(kinds.tobytes(), digest_size=8).digest(), np.int32)
+        own = np.array([np.all(kinds == GradientKind.DENSE), *words & _LARGEST_WORD], np.int32)
         with nullcontext() if is_compiling() else tf.device(HOST):
             if not needs_answer:
-                sent = tf.constant(np.stack([own, top - own]))
+                sent = tf.constant(np.stack([own, _LARGEST_WORD - own]))
                 Allreduce(sent, "max", group=self._options.group, name=name).contribute()
                 return None
-            largest, agree = max_and_agreement(tf.constant(own), top, self._options, name)
-        if not tf.executing_eagerly():
-            return agree
+            found, agree = max_and_agreement(tf.constant(own), _LARGEST_WORD, self._options, name)
+            if not tf.executing_eagerly():
+                return agree
+            if agree:
+                return None
+            # A rank whose gradients are all dense has not waited for the answer, and has gone on.
+            if found.numpy()[0]:
+                self._kinds = [GradientKind.DENSE] * len(kinds)
+                return None
+            largest = Allreduce(
+                tf.constant(kinds), "max", group=self._options.group, name=name
+            ).run()
         self._kinds = [GradientKind(kind) for kind in largest.numpy()]
         return None
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from devices.internal import logger
 
-from ...ops.objects import allgather_object, check_eager
+from ...ops.objects import allgather_alike, check_eager
 from ...runtime.groups import Group, process_group_of
 from ..data import sharded_batches_in
 from ..keras.internals import is_optimizer
@@ -272,4 +272,4 @@ class ResumableLoop:
         self._entered().save(notes, self._inventory.gather())
 
     def _gather(self, own: Any) -> list[Any]:
-        return allgather_object(own, group=self._group, name="resume")
+        return allgather_alike(own, group=self._group, name="resume")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from devices.internal import EXIT_SAVED, logger, name_values_by_rank, tell_launcher
 
-from ...ops.objects import allgather_object
+from ...ops.objects import allgather_alike
 from ...runtime.groups import Group, process_group_of
 from .store.files import Save
 from .store.ranks import Store
@@ -134,4 +134,4 @@ class Saver:
             self._next_time = time.monotonic() + self._schedule.every_seconds
 
     def _gather(self, own: Any) -> list[Any]:
-        return allgather_object(own, group=self.group, name="resume")
+        return allgather_alike(own, group=self.group, name="resume")

@@ -15,8 +15,9 @@ from support.models import (
     samples,
 )
 
-from collectives import allgather_object, barrier
-from collectives.training import alone, distribute
+from collectives import allgather_object, barrier, broadcast_object
+from collectives.ops import objects
+from collectives.training import AutoResume, alone, distribute
 from collectives.training.fit.loop import Loop
 from collectives.training.fit.routine import TracedRoutine
 from collectives.training.fit.sync import StepSync
@@ -163,3 +164,24 @@ def test_numbers_ride_with_a_call_if_they_can(numbers, has_carrier, rounds, rank
     received = sync.collect(facts).numpy().tolist()
     assert calls_so_far() - before == rounds
     assert received == np.concatenate(allgather_object(own)).tolist()
+
+
+def test_no_object_is_gathered_in_an_epoch_in_which_nothing_differs(rank, tmp_path, monkeypatch):
+    """A gather grows with the ranks. Batch statistics and validation data differ as a rule."""
+    titles = []
+
+    def gather_bytes(plan, own, original=objects.gather_bytes):
+        titles.append(plan.signature.title)
+        return original(plan, own)
+
+    monkeypatch.setattr(objects, "gather_bytes", gather_bytes)
+    layers = keras.layers.BatchNormalization(), keras.layers.Dense(1)
+    model = distribute(compiled(keras.Sequential([keras.Input([4]), *layers])))
+    so_far = []
+    counting = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: so_far.append(len(titles)))
+    callbacks = [counting, AutoResume(broadcast_object(tmp_path))]
+    data = {"validation_data": samples(4, rank + 10), "batch_size": 2, "verbose": 0}
+    model.fit(*samples(4, rank), epochs=4, callbacks=callbacks, **data)
+    assert so_far[1] > 0
+    assert titles[so_far[1] : so_far[3]] == []
+    assert_identical_on_all_ranks(model.get_weights())

@@ -10,7 +10,7 @@ import tensorflow as tf
 from devices.internal import name_values_by_rank
 
 from ....ops.movement import alltoall
-from ....ops.objects import allgather_object
+from ....ops.objects import allgather_alike
 from ....runtime.groups import ProcessGroup
 from ...keras.internals import variable_name
 from ...step_scope import announce
@@ -74,7 +74,7 @@ def scatter_slots(slots: Sequence[Slot], root: int, pg: ProcessGroup) -> None:
 
 
 def _exchange(pg: ProcessGroup, own: object) -> list[Any]:
-    return allgather_object(own, group=pg.group, name="gather_optimizer_state")
+    return allgather_alike(own, group=pg.group, name="gather_optimizer_state")
 
 
 def _check_alike(slots: list[Slot], by_rank: Sequence[list[str]], pg: ProcessGroup) -> None:

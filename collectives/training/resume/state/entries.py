@@ -11,7 +11,7 @@ from ....ops.objects import allgather_object
 from ....ops.reductions import allreduce
 from ....runtime.groups import Group, process_group_of
 from ...keras.internals import tf_variable
-from ...replicas import checksum
+from ...replicas import differences
 from ..store.encoding import Array
 
 MOST_GATHERED_BYTES = 128 << 20
@@ -47,16 +47,12 @@ def value_of(variable: Any) -> Array:
 def gather_own_values(items: Sequence[Item], group: Group | None) -> dict[int, list[Array]]:
     """The ranks' values, by the variable's identity, unless one value stands for all."""
     own = [each for each in items if each.kind is not Kind.SHARED]
-    summaries = [(checksum(each.variable), _bytes_of(each.variable)) for each in own]
-    by_item = zip(*allgather_object(summaries, group=group, name="resume"), strict=True)
-    apart = [
-        (item, sum(size for _, size in theirs))
-        for item, theirs in zip(own, by_item, strict=True)
-        if item.kind is Kind.SUM or len(set(theirs)) > 1
-    ]
-    is_large = sum(size for _, size in apart) > MOST_GATHERED_BYTES
+    differing = set(differences([each.variable for each in own], group))
+    apart = [each for index, each in enumerate(own) if each.kind is Kind.SUM or index in differing]
+    own_bytes = tf.constant(sum(_bytes_of(each.variable) for each in apart), tf.int64)
+    is_large = apart and int(allreduce(own_bytes, "sum", group=group)) > MOST_GATHERED_BYTES
     found, gathered = {}, []
-    for (variable, kind), _ in apart:
+    for variable, kind in apart:
         if is_large and kind in (Kind.MEAN, Kind.SUM):
             value = tf.convert_to_tensor(tf_variable(variable))
             found[id(variable)] = [np.asarray(allreduce(value, kind.value, group=group))]

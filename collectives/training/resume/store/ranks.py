@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from devices.internal import describe_exception, logger, tell_launcher
 
-from ....ops.objects import allgather_object, broadcast_object
+from ....ops.objects import allgather_alike, broadcast_object
 from ....runtime.groups import Group, process_group_of
 from ....saving.drafts import PREFIX
 from .directory import Directory
@@ -167,7 +167,7 @@ class Store:
             own: Any = step()
         except (OSError, ValueError) as error:
             own = error
-        results = allgather_object(own, group=self._group, name="resume")
+        results = allgather_alike(own, group=self._group, name="resume")
         for each in results:
             if isinstance(each, Exception):
                 raise each
