@@ -12,7 +12,7 @@ from devices.tensorflow_devices import import_tensorflow
 
 from . import saving, timeline
 from .runtime import core, heartbeat
-from .runtime.window import FOLDER, address_of, share_window
+from .runtime.window import FOLDER, address_of, private_window, share_window
 from .transport import NativeTransport, Transport
 
 
@@ -22,14 +22,15 @@ class MpiTransport(NativeTransport):
 
     def __init__(self, team: MpiTeam) -> None:
         super().__init__(team)
-        self._window_bytes = core.window_bytes(team.size)
+        self.shares_memory = False
         self._window: mmap.mmap | None = None
         self.channel: core.Channel | None = None
 
     def connect(self) -> None:
-        if len(self.team.nodes()) == 1:
-            self._window = self._try_shared_memory()
-        self.channel = core.Channel(self.team, address_of(self._window) if self._window else None)
+        shared = self._try_shared_memory()
+        self.shares_memory, self._window = shared is not None, shared or private_window()
+        nodes = [member.node if shared else member.rank for member in self.team.members]
+        self.channel = core.Channel(self.team, nodes, address_of(self._window))
         self.table = self.channel.host_table
         if self.team.is_whole_job:
             heartbeat.start(self.team)
@@ -44,7 +45,13 @@ class MpiTransport(NativeTransport):
     def describe(self) -> str:
         if self.team.size == 1:
             return "nothing to exchange"
-        way = "shared memory" if self._window else library_name()
+        return self._describe(self.shares_memory and len(self.team.nodes()) == 1)
+
+    def describe_within_nodes(self) -> str:
+        return self._describe(self.shares_memory)
+
+    def _describe(self, is_shared_memory: bool) -> str:
+        way = "shared memory" if is_shared_memory else library_name()
         return f"mpi ({way}, {core.instruction_set()} kernels)"
 
     def test_vendor(self, vendor: Transport, is_within_nodes: bool) -> None:
@@ -68,7 +75,7 @@ class MpiTransport(NativeTransport):
 
     def _try_shared_memory(self) -> mmap.mmap | None:
         try:
-            return share_window(self.team, self._window_bytes)
+            return share_window(self.team)
         except ConfigurationError as error:
             if self.team.rank == 0:
                 logger.warning(
@@ -77,7 +84,7 @@ class MpiTransport(NativeTransport):
                     "(in Docker: --shm-size, and --ipc=host between containers).",
                     error,
                     FOLDER,
-                    self._window_bytes // 2**20 + 1,
+                    core.window_bytes(len(self.team.on_own_node())) // 2**20 + 1,
                 )
             return None
 

@@ -1,11 +1,13 @@
-"""Times sums through one library, and counts what they put on the network."""
+"""Times sums and broadcasts through one library, and counts what they put on the network."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from rankwise.bench.cases import Case, samples_of
 
 from .libraries import LIBRARIES, Library, tensorflow
 from .together import medians_in_turns, seconds_of, sum_samples, world
@@ -36,16 +38,22 @@ def measure_case(
     traced: bool = False,
     compression: str | None = None,
     batch: int = 1,
+    is_broadcast: bool = False,
 ) -> dict[str, float]:
     """`tensors` of `size` bytes each, or ones of these `shapes`, in one call.
 
     A `batch` of calls is timed as one, where ranks leave a barrier too far apart for a single call.
     """
     kind = np.dtype(tensorflow().bfloat16.as_numpy_dtype if dtype == "bfloat16" else dtype)
-    samples = sum_samples(shapes or [[size // kind.itemsize]] * tensors, kind)
-    allreduce = library.allreduce(samples[0].argument, compression)
+    if is_broadcast:
+        case = Case("broadcast", kind, size // kind.itemsize)
+        samples = [s._replace(argument=[s.argument]) for s in samples_of(case, world.rank, world.size)]
+        collective = _on_each(library.broadcast(samples[0].argument[0]))
+    else:
+        samples = sum_samples(shapes or [[size // kind.itemsize]] * tensors, kind)
+        collective = library.allreduce(samples[0].argument, compression)
     if traced:
-        allreduce = tensorflow().function(allreduce, autograph=False)
+        collective = tensorflow().function(collective, autograph=False)
     samples = [s._replace(argument=list(map(library.convert, s.argument))) for s in samples]
     calls = 0
 
@@ -53,13 +61,17 @@ def measure_case(
         nonlocal calls
         calls += batch
         for _ in range(batch - 1):
-            allreduce(values)
-        return allreduce(values)
+            collective(values)
+        return collective(values)
 
     sent_before = _sent_bytes()
     median = seconds_of(call, samples, seconds)
     sent = max(world.allgather(_sent_bytes() - sent_before))
     return {"seconds": median / batch, "sent_bytes": sent / calls}
+
+
+def _on_each(function: Callable[[Any], Any]) -> Callable[[list[Any]], list[Any]]:
+    return lambda values: list(map(function, values))
 
 
 def _sent_bytes() -> int:

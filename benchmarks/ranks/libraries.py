@@ -35,6 +35,10 @@ class Library:
         """The call that sums values like these arrays, once they are converted."""
         raise NotImplementedError
 
+    def broadcast(self, array: Any) -> Callable[[Any], Any]:
+        """The call that sends rank 0's value like this array, once it is converted."""
+        raise NotImplementedError
+
     def compile(self, model: Any, optimizer: Any, is_sharded: bool, **options: Any) -> None:
         """Makes the model ready for `fit`. The options are those of Keras's `compile`."""
         model.compile(optimizer, **options)
@@ -53,6 +57,11 @@ class Rankwise(Library):
         if len(arrays) == 1:
             return lambda xs: [allreduce(xs[0], "sum", compression=compression)]
         return lambda xs: allreduce(xs, "sum", compression=compression)
+
+    def broadcast(self, array: Any) -> Callable[[Any], Any]:
+        from collectives import broadcast
+
+        return broadcast
 
     def compile(self, model: Any, optimizer: Any, is_sharded: bool, **options: Any) -> None:
         from collectives.training import distribute
@@ -147,6 +156,15 @@ class InNumpy(Library):
 class Mpi4py(InNumpy):
     def reduce_into(self, value: Any, result: Any) -> None:
         world.comm.Allreduce(value, result)
+
+    def broadcast(self, array: Any) -> Callable[[Any], Any]:
+        received = np.zeros_like(array)
+
+        def call(value: Any) -> Any:
+            world.comm.Bcast(buffer := received if world.rank else value)
+            return buffer
+
+        return call
 
 
 class Oneccl(InNumpy):

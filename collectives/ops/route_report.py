@@ -59,10 +59,9 @@ def route(dtype: Any, op: str = "sum", *, group: Group | None = None) -> str:
 
 def _transports(pg: ProcessGroup, way: Route) -> str:
     flat: str = pg.transports.for_route(way.uses_vendor).describe()
-    hierarchy = pg.transports.hierarchy
-    if hierarchy is None or not way.is_hierarchical:
+    if not way.is_hierarchical:
         return flat
-    within = flat if way.uses_vendor else hierarchy.node.host.describe()
+    within = flat if way.uses_vendor else pg.transports.host.describe_within_nodes()
     between = pg.transports.host.describe()
     hierarchical = f"hierarchical, {within} within nodes and {between} between"
     smallest = hierarchy_from_bytes(way, pg.team.settings.hierarchical)

@@ -1,6 +1,7 @@
 """The native core, as `native/core/exports.cc` offers it."""
 
 import ctypes
+import os
 from collections import deque
 from collections.abc import Sequence
 from ctypes import (
@@ -37,13 +38,7 @@ from ..abi import ERROR_BYTES, Table, address_of_function, call_native
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
-# A wait spins this long before it sleeps, since waking takes some 50 microseconds. Where ranks
-# share cores, spinning delays the very rank that is being waited for. That does not hold for
-# MPI, which moves a message only while it is polled, and cannot wake a sleeper.
-SPIN_SECONDS = 500e-6
-OVERSUBSCRIBED_SPIN_SECONDS = 20e-6
-
-_MPI_FUNCTIONS = ("Iallgather", "Iallgatherv", "Ialltoallv", "Ibcast", "Test", "Error_string")
+_MPI_FUNCTIONS = ("Isend", "Irecv", "Ibcast", "Test", "Error_string")
 
 members_by_channel: dict[int, tuple[tuple[int, ...], Sequence[int]]] = {}
 """The key and the global ranks of each channel's team, for the timeline, which reads it late."""
@@ -56,13 +51,15 @@ class _Membership(ctypes.Structure):
         ("rank", c_int32),
         ("size", c_int32),
         ("global_ranks", POINTER(c_int32)),
-        ("spin_seconds", c_double),
+        ("nodes", POINTER(c_int32)),
+        ("is_oversubscribed", c_bool),
     )
 
 
 class _MpiLibrary(ctypes.Structure):
     _fields_ = (
         ("communicator", c_size_t),
+        ("leaders", c_size_t),
         ("byte_type", c_size_t),
         *((name.lower(), c_void_p) for name in _MPI_FUNCTIONS),
         ("mutex", c_void_p),
@@ -73,6 +70,7 @@ class _NodeLayout(ctypes.Structure):
     _fields_ = (
         *((name, c_int32) for name in ("local_rank", "local_size", "shards", "nodes")),
         ("weight", c_double),
+        ("cross", POINTER(c_int32)),
     )
 
 
@@ -113,29 +111,36 @@ def window_bytes(ranks: int) -> int:
     return int(library().rankwise_window_bytes(ranks))
 
 
+def create_memory_file() -> int:
+    """Returns the descriptor of a new file that has no name, and is in no file system."""
+    if (file := int(library().rankwise_create_memory_file())) < 0:
+        raise OSError(-file, os.strerror(-file))
+    return file
+
+
 def instruction_set() -> str:
     return str(library().rankwise_instruction_set().decode())
 
 
 class Channel:
-    """A team's native half: over the shared memory at `window`, or else over MPI."""
+    """A team's native half. Ranks with equal `nodes` share the memory at `window`, and MPI joins those."""
 
-    def __init__(self, team: MpiTeam, window: int | None) -> None:
+    def __init__(self, team: MpiTeam, nodes: Sequence[int], window: int) -> None:
         members = _Membership(
             team.rank,
             team.size,
             (c_int32 * team.size)(*team.ranks),
-            OVERSUBSCRIBED_SPIN_SECONDS if team.oversubscribed and window else SPIN_SECONDS,
+            (c_int32 * team.size)(*nodes),
+            team.oversubscribed,
         )
-        # A rank that is setting something up must not meet the others' data.
-        self._comm = None if window else team.new_communicator()
+        self._comms = _communicators(team, nodes)
         self._id = c_uint64()
         self.host_table = Table()
         call_native(
             library().rankwise_open,
             byref(members),
             c_void_p(window),
-            None if self._comm is None else byref(_mpi_library(self._comm)),
+            byref(_mpi_library(self._comms)) if self._comms else None,
             byref(self._id),
             byref(self.host_table),
         )
@@ -155,13 +160,11 @@ class Channel:
         call_native(library().rankwise_has_stream_waited, self._id, byref(answer))
         return answer.value
 
-    def attach_hierarchy(
-        self, layout: NodeLayout, rank: int, node: "Channel", cross: "Channel | None"
-    ) -> None:
+    def attach_hierarchy(self, layout: NodeLayout, rank: int) -> None:
         place, size = layout.node.index(rank), len(layout.node)
-        native = _NodeLayout(place, size, layout.shards, layout.nodes, layout.weight)
-        ids = c_uint64(node.id), c_uint64(cross.id if cross else 0)
-        call_native(library().rankwise_attach_hierarchy, self._id, byref(native), *ids)
+        cross = (c_int32 * layout.nodes)(*layout.cross) if layout.cross else None
+        native = _NodeLayout(place, size, layout.shards, layout.nodes, layout.weight, cross)
+        call_native(library().rankwise_attach_hierarchy, self._id, byref(native))
 
     def sample(self) -> Progress:
         sample = _Sample()
@@ -187,21 +190,37 @@ class Channel:
         if len(_closed) > _REMEMBERED_CHANNELS:
             members_by_channel.pop(_closed.popleft(), None)
         library().rankwise_release_progress(self._progress)
-        if self._comm is not None and not was_broken:  # Otherwise MPI may still be using it.
-            free_communicator(self._comm)
+        for comm in () if was_broken else self._comms:  # MPI may still use a broken channel's.
+            free_communicator(comm)
         return was_broken.value
 
 
 def mpi_functions(*names: str) -> list[int]:
-    """The addresses of these functions in whichever MPI mpi4py has loaded."""
+    """The addresses of the functions that mpi4py calls. A preloaded profiler's come first."""
     from mpi4py import MPI
 
     loaded = ctypes.CDLL(MPI.__file__)  # a lookup here also searches the libraries that it links
-    return [address_of_function(loaded[f"MPI_{name}"]) for name in names]
+    process, symbols = ctypes.CDLL(None), (f"MPI_{name}" for name in names)
+    return [address_of_function(getattr(process, each, None) or loaded[each]) for each in symbols]
 
 
-def _mpi_library(comm: "Intracomm") -> _MpiLibrary:
+def _communicators(team: MpiTeam, nodes: Sequence[int]) -> list["Intracomm"]:
+    """None on one node. Otherwise one of all ranks, and then any other of the nodes' leaders.
+
+    They are the channel's own, since a rank that is setting something up must not meet its data.
+    """
+    if (count := len(set(nodes))) == 1:
+        return []
+    everyone = team.new_communicator()
+    if count == team.size:
+        return [everyone]
+    is_leader = nodes.index(nodes[team.rank]) == team.rank
+    leaders = team.split_communicator(0 if is_leader else None, team.rank)
+    return [everyone, leaders] if leaders else [everyone]
+
+
+def _mpi_library(comms: Sequence["Intracomm"]) -> _MpiLibrary:
     from mpi4py import MPI
 
-    functions = mpi_functions(*_MPI_FUNCTIONS)
-    return _MpiLibrary(comm.handle, MPI.BYTE.handle, *functions, mutex_address())
+    handles = comms[0].handle, comms[-1].handle, MPI.BYTE.handle
+    return _MpiLibrary(*handles, *mpi_functions(*_MPI_FUNCTIONS), mutex_address())

@@ -88,10 +88,8 @@ class ProcessGroup:
         # A self-test runs before there is an active job, and places its ops as on an accelerator.
         self.has_accelerator = is_self_test or active_job().backend.exclusive
         self._is_self_test = is_self_test
-        if (hierarchy := transports.hierarchy) is not None:
-            node = _channel_of(hierarchy.node)
-            cross = _channel_of(hierarchy.cross) if hierarchy.cross else None
-            self.channel.attach_hierarchy(hierarchy.layout, team.rank, node, cross)
+        if transports.layout is not None:
+            self.channel.attach_hierarchy(transports.layout, team.rank)
         self.attach_vendor()
         _process_groups[self.channel.id] = self
 

@@ -213,17 +213,23 @@ class MpiTeam(Team):
         """
         serial, is_included, comm = next(self._serials), self.rank in ranks, None
         if self.comm is not None:
-            from mpi4py import MPI
-
             has_peers = is_included and len(ranks) > 1
-            color, place = (ranks[0], ranks.index(self.rank)) if has_peers else (MPI.UNDEFINED, 0)
-            with self.waiting(), _explaining_exhaustion():
-                comm = cast("Intracomm", self.comm.Split(color, place)) or None
+            color, place = (ranks[0], ranks.index(self.rank)) if has_peers else (None, 0)
+            comm = self.split_communicator(color, place)
         if not is_included:
             return None
         team = self._derived(comm, compact([self.ranks[rank] for rank in ranks]), serial)
         team._cleanups.callback(team.watch_progress(team._waits))  # noqa: SLF001
         return team
+
+    def split_communicator(self, color: int | None, place: int) -> "Intracomm | None":
+        """A communicator of the ranks that pass this `color`, if it is not None. All call it."""
+        from mpi4py import MPI
+
+        assert self.comm is not None
+        with self.waiting(), _explaining_exhaustion():
+            comm = self.comm.Split(MPI.UNDEFINED if color is None else color, place)
+        return cast("Intracomm", comm) or None
 
     def new_communicator(self) -> "Intracomm":
         """A duplicate of `comm`, whose traffic cannot be taken for this team's. All call it."""

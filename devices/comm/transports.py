@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Protocol, cast
+from typing import ClassVar, Protocol, cast
 
 from ..errors import ConfigurationError
 from ..hardware import registry
@@ -35,6 +35,10 @@ class Transport(Protocol):
 
 
 class HostTransport(Transport, Protocol):
+    shares_memory: bool
+
+    def describe_within_nodes(self) -> str: ...
+
     def test_vendor(self, vendor: Transport, is_within_nodes: bool) -> None:
         """Raises a `ConfigurationError` on all ranks unless `vendor` gives known answers."""
 
@@ -46,9 +50,12 @@ class Transports:
     team: MpiTeam
     host: HostTransport
     vendor: Transport | None = None
-    hierarchy: "Hierarchy | None" = None
+    layout: NodeLayout | None = None
+    """This rank's part in a hierarchical allreduce, unless the team has no use for one."""
     is_vendor_within_nodes: bool = False
     """Whether `vendor` connects only this node's ranks, and so serves only the hierarchy."""
+    node_team: MpiTeam | None = None
+    """The ranks of such a vendor."""
     is_final: bool = False
     """Whether `add_vendor` has run. After `initialize(pin=False)` that comes late."""
     is_closed: bool = False
@@ -60,7 +67,8 @@ class Transports:
     @property
     def hierarchical(self) -> bool:
         """Whether an allreduce may run first within and then between nodes."""
-        return self.hierarchy is not None and (self.vendor is None or self.is_vendor_within_nodes)
+        has_node_phase = self.is_vendor_within_nodes if self.vendor else self.host.shares_memory
+        return self.layout is not None and has_node_phase
 
     def for_route(self, uses_vendor: bool) -> Transport:
         return self.vendor if uses_vendor and self.vendor else self.host
@@ -70,7 +78,7 @@ class Transports:
         settings = self.team.settings
         requested = settings.transport
         # With the switch on, MPI carries all that crosses nodes. With one rank a node, that is all.
-        only_crosses = settings.hierarchical and not self.hierarchy and len(self.team.nodes()) > 1
+        only_crosses = settings.hierarchical and not self.layout and len(self.team.nodes()) > 1
         is_alone = requested == "auto" and self.team.size == 1
         names = preferred if requested == "auto" else [requested]
         for name in [] if requested == HOST_TRANSPORT or is_alone or only_crosses else names:
@@ -93,20 +101,21 @@ class Transports:
         self.is_final = True
 
     def _open_vendor(self, name: str, self_test: bool) -> None:
-        team, hierarchy = self.team, self.hierarchy
+        team, layout = self.team, self.layout
         # The vendors' libraries cross nodes well by themselves, so `auto` leaves that to them.
-        is_within_nodes = bool(hierarchy and team.settings.hierarchical)
+        is_within_nodes = bool(layout and team.settings.hierarchical)
         obstacle = None
         if len(team.nodes()) > 1 and not is_within_nodes:
             obstacle = team.together(lambda: _load(name).obstacle_between_nodes(team))[0]
-        if obstacle and hierarchy is None:
+        if obstacle and layout is None:
             raise ConfigurationError(obstacle)
         is_within_nodes = is_within_nodes or bool(obstacle)
 
-        members = team
-        if hierarchy and is_within_nodes:
-            members = hierarchy.node.team
+        members: MpiTeam | None = team
+        if layout and is_within_nodes:
+            members = self.node_team = self.node_team or team.subset(layout.node)
             team.all_or_none(lambda: _check_copies(_load(name)))
+        assert members is not None
         vendor = _open(name, members, agreeing=team)
         try:
             if self_test and team.size > 1:
@@ -126,18 +135,8 @@ class Transports:
         self.host.close()
         if self.vendor is not None:
             self.vendor.close()
-        for level in (self.hierarchy.node, self.hierarchy.cross) if self.hierarchy else ():
-            if level is not None:
-                level.close()
-                level.team.close()
-
-
-class Hierarchy(NamedTuple):
-    """The transports of a hierarchical allreduce: within this node, and across the nodes."""
-
-    layout: NodeLayout
-    node: Transports
-    cross: Transports | None
+        if self.node_team is not None:
+            self.node_team.close()
 
 
 def check_transport_name(settings: Settings) -> None:
@@ -155,15 +154,8 @@ def open_flat_host_transport(team: MpiTeam) -> Transports:
 
 def open_host_transport(team: MpiTeam) -> Transports:
     transports = open_flat_host_transport(team)
-    layout = node_layout([member.node for member in team.members], team.rank)
-    if layout is not None and team.settings.hierarchical is not False:
-        node, cross = team.subset(layout.node), team.subset(layout.cross)
-        assert node is not None
-        transports.hierarchy = Hierarchy(
-            layout,
-            open_flat_host_transport(node),
-            open_flat_host_transport(cross) if cross else None,
-        )
+    if team.settings.hierarchical is not False:
+        transports.layout = node_layout([member.node for member in team.members], team.rank)
     return transports
 
 

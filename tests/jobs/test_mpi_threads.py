@@ -20,13 +20,9 @@ EVERY_USE_OF_MPI = """
     import ctypes, os
     from concurrent.futures import ThreadPoolExecutor
     import collectives, devices
-    from collectives.runtime import core
     from devices.internal import active_job, mutex_address
 
     watcher = ctypes.CDLL(os.environ["LD_PRELOAD"])
-    core.mpi_functions = lambda *names: [
-        ctypes.cast(watcher[f"MPI_{name}"], ctypes.c_void_p).value for name in names
-    ]
     rank = devices.initialize().rank
     watcher.watch_mpi(ctypes.c_void_p(mutex_address()))
 

@@ -18,7 +18,7 @@ Scenario = Callable[[str], Outcome]
 
 @pytest.fixture
 def run_scenario(tmp_path: Path) -> Scenario:
-    core = sorted(path for name in FOLDERS for path in COLLECTIVES.glob(f"native/{name}/*.cc"))
+    core = sorted(path for name in FOLDERS for path in COLLECTIVES.glob(f"native/{name}/**/*.cc"))
     # The sanitizer cannot see the locks with which glibc frees thread-local storage that it has
     # allocated on demand. With this model there is none.
     flags = ["-fsanitize=thread", "-Og", "-g1", "-ftls-model=initial-exec"]

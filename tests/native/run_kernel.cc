@@ -44,7 +44,7 @@ Bytes reduce(const Kernels& set, size_t count, char** words) {
   Bytes result(count * size_of(dtype));
   set.reduce({dtype, ReduceOp(std::atoi(words[1])), std::atof(words[3]), std::atof(words[4]),
               sources.data(), int(sources.size()), count, result.data(), Store::kPastCache, nullptr,
-              0});
+              0, double(sources.size())});
   return result;
 }
 

@@ -6,8 +6,8 @@ from .jobs import REPOSITORY, TESTS
 COLLECTIVES = REPOSITORY / "collectives"
 THREADS = TESTS / "native" / "threads"
 SCENARIOS = (
-    *("shared_memory", "mpi", "hierarchy", "vendor", "stalled_handshake", "aborted_transfer"),
-    "session",
+    *("shared_memory", "mpi", "unequal_nodes", "hierarchy", "vendor", "stalled_handshake"),
+    *("aborted_transfer", "session"),
 )
 
 

@@ -91,6 +91,10 @@ class Call {
   }
   // Makes this host memory the result for `inputs[index]`. Returns false if the caller cannot.
   virtual bool adopt_result(size_t /*index*/, std::shared_ptr<std::byte>) { return false; }
+  // Whether `hold_tensors` works. MPI may then read and write them directly.
+  virtual bool can_hold_tensors() const { return false; }
+  // Returns what keeps the inputs and results alive, after the call has broken off.
+  virtual std::shared_ptr<void> hold_tensors() { return nullptr; }
 
   size_t input_bytes() const {
     size_t total = 0;
@@ -112,6 +116,9 @@ class Call {
   // For an allgather under XLA, the rows of each result. XLA fixes them before the peers' rows are
   // known.
   Shape compiled_rows;
+  // Whether chance has decided which tensors this call holds, so its size must not affect their
+  // bits.
+  bool is_batch = false;
   std::string caller;
   bool is_on_device = false;
   void* stream = nullptr;

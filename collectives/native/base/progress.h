@@ -40,6 +40,9 @@ class Progress {
   // every wait throws it.
   void fail(const Error& reason);
   std::optional<Error> failure() const;
+  void throw_if_failed() const {
+    if (const auto reason = failure()) throw *reason;
+  }
   // `listener` runs on the thread that fails the group, and must not block.
   void on_failure(std::function<void()> listener);
 

@@ -28,9 +28,9 @@ Registry& registry() {
 
 }  // namespace
 
-uint64_t Channel::add(std::unique_ptr<Fabric> fabric) {
+uint64_t Channel::add(const Membership& membership, std::byte* window, const MpiLibrary* mpi) {
   const std::lock_guard lock(registry().mutex);
-  registry().channels[++registry().last_id] = std::make_shared<Channel>(std::move(fabric));
+  registry().channels[++registry().last_id] = std::make_shared<Channel>(membership, window, mpi);
   return registry().last_id;
 }
 
@@ -50,18 +50,6 @@ bool Channel::close(uint64_t id) {
   const std::lock_guard lock(registry().mutex);
   if (!has_failed) registry().channels.erase(id);
   return has_failed;
-}
-
-Channel::Channel(std::unique_ptr<Fabric> fabric)
-    : fabric_(std::move(fabric)), operations_(*fabric_) {}
-
-void Channel::attach_hierarchy(const NodeLayout& layout, std::shared_ptr<Channel> node,
-                               std::shared_ptr<Channel> cross) {
-  node_ = std::move(node);
-  cross_ = std::move(cross);
-  node_->fabric_->progress = fabric_->progress;
-  if (cross_) cross_->fabric_->progress = fabric_->progress;
-  operations_.attach_hierarchy(layout, node_->operations_, cross_ ? &cross_->operations_ : nullptr);
 }
 
 void Channel::run(Call& call) {
@@ -88,6 +76,7 @@ void Channel::run(Call& call) {
     throw;
   } catch (const std::exception& error) {
     progress().fail(failure_of(call.plan.title, error));
+    if (members_.leaders.size() > 1 && !call.is_on_device) abandoned_ = call.hold_tensors();
     throw *progress().failure();
   }
   if (call.wait_mode == WaitMode::kStream) queue_wait(call.plan, call.stream);

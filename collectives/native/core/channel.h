@@ -12,13 +12,14 @@ namespace rankwise {
 class Channel {
  public:
   // Plans refer to channels by number, so that a graph which outlives its group fails cleanly.
-  static uint64_t add(std::unique_ptr<Fabric> fabric);
+  static uint64_t add(const Membership& membership, std::byte* window, const MpiLibrary* mpi);
   static std::shared_ptr<Channel> find(uint64_t id);
   // Closes the channel. Returns whether a call had failed half-way, which leaves the ranks out of
   // step for good.
   static bool close(uint64_t id);
 
-  explicit Channel(std::unique_ptr<Fabric> fabric);
+  Channel(const Membership& membership, std::byte* window, const MpiLibrary* mpi)
+      : members_(membership), operations_(members_, window, mpi) {}
 
   // Runs a call. Any error fails the group, unless it is a RecoverableError or the call was skipped
   // before it communicated.
@@ -29,10 +30,7 @@ class Channel {
   // Like `queue_wait`, but the host waits if the stream cannot.
   void finish(const Plan& plan, void* stream);
 
-  // `node` connects the ranks of this node. `cross` is the cross-node communicator, which connects
-  // this rank with the ranks that take the same shard on the other nodes.
-  void attach_hierarchy(const NodeLayout&, std::shared_ptr<Channel> node,
-                        std::shared_ptr<Channel> cross);
+  void attach_hierarchy(const NodeLayout& layout) { operations_.attach_hierarchy(layout); }
   void attach_vendor(const TransportTable& table, bool is_self_test) {
     operations_.attach_vendor(table, is_self_test);
   }
@@ -41,14 +39,14 @@ class Channel {
   void count_skipped_call() { operations_.handshake().count_skipped_call(); }
   bool has_left_out_calls() { return operations_.handshake().has_left_out_calls(); }
   Steps& steps() { return operations_.handshake().steps; }
-  std::shared_ptr<Progress> shared_progress() const { return fabric_->progress; }
+  std::shared_ptr<Progress> shared_progress() const { return members_.progress; }
 
  private:
-  Progress& progress() const { return *fabric_->progress; }
+  Progress& progress() const { return *members_.progress; }
 
-  const std::unique_ptr<Fabric> fabric_;
-  std::shared_ptr<Channel> node_, cross_;
+  const Members members_;
   Operations operations_;
+  std::shared_ptr<void> abandoned_;  // the tensors of a call that broke off, which MPI may still use
   std::mutex in_use_;
   std::atomic<bool> is_closed_{false};
 };

@@ -1,24 +1,35 @@
 // The functions that `collectives/runtime/core.py` calls through ctypes. Each one that can fail
 // returns non-zero and leaves its reason in `error`.
+#include <linux/memfd.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <cerrno>
+
 #include "core/channel.h"
 #include "host/kernels.h"
 #include "host/pool.h"
 
 namespace rankwise {
 
-RANKWISE_EXPORT size_t rankwise_window_bytes(int ranks) { return shared_window_bytes(ranks); }
+RANKWISE_EXPORT size_t rankwise_window_bytes(int ranks) { return Window::bytes_for(ranks); }
+
+// Python's `os.memfd_create` is missing from builds for older C libraries, such as conda's.
+RANKWISE_EXPORT int rankwise_create_memory_file() {
+  const int file = syscall(SYS_memfd_create, "rankwise", MFD_CLOEXEC);
+  return file < 0 ? -errno : file;
+}
 
 RANKWISE_EXPORT const char* rankwise_instruction_set() { return kernels().name; }
 
 RANKWISE_EXPORT size_t rankwise_idle_pool_bytes() { return pool::idle_bytes(); }
 
-// Opens a channel over the shared memory at `window`, or over `mpi` if `window` is null.
+// `window` is the memory of this rank's node. `mpi` is null for a group on one node.
 RANKWISE_EXPORT int rankwise_open(const Membership* members, std::byte* window,
                                   const MpiLibrary* mpi, uint64_t* id, TransportTable* host_table,
                                   char* error) {
   return catch_into(error, [&] {
-    *id = Channel::add(window ? make_shared_fabric(*members, window)
-                              : make_mpi_fabric(*members, *mpi));
+    *id = Channel::add(*members, window, mpi);
     *host_table = Channel::find(*id)->host_table();
   });
 }
@@ -32,13 +43,8 @@ RANKWISE_EXPORT int rankwise_has_stream_waited(uint64_t id, bool* answer, char* 
   return catch_into(error, [&] { *answer = Channel::find(id)->vendor()->has_stream_waited(); });
 }
 
-// `cross` is 0 on a rank that takes no shard.
-RANKWISE_EXPORT int rankwise_attach_hierarchy(uint64_t id, const NodeLayout* layout, uint64_t node,
-                                              uint64_t cross, char* error) {
-  return catch_into(error, [&] {
-    Channel::find(id)->attach_hierarchy(*layout, Channel::find(node),
-                                        cross ? Channel::find(cross) : nullptr);
-  });
+RANKWISE_EXPORT int rankwise_attach_hierarchy(uint64_t id, const NodeLayout* layout, char* error) {
+  return catch_into(error, [&] { Channel::find(id)->attach_hierarchy(*layout); });
 }
 
 // The next three functions take this handle. It lets the watchdog sample a group even while that

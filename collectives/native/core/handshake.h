@@ -1,4 +1,4 @@
-// The fixed-size round that starts every call. It proves that all ranks are making the same call
+// The round that starts every call. It proves that all ranks are making the same call
 // before any of them relies on that, and it can take a small payload along at no extra cost.
 #pragma once
 
@@ -8,28 +8,26 @@
 #include "base/call.h"
 #include "base/steps.h"
 #include "core/rider.h"
-#include "host/host_collectives.h"
+#include "host/combining_tree.h"
 
 namespace rankwise {
 
 class Handshake {
  public:
-  Handshake(Fabric& fabric, HostCollectives& host);
+  Handshake(HostCollectives& host, CombiningTree& tree)
+      : members_(host.members), host_(host), tree_(tree) {}
 
-  size_t payload_capacity() const { return fabric_.handshake_bytes - sizeof(Header); }
+  size_t payload_capacity() const { return tree_.record_capacity() - sizeof(Header); }
 
   // Returns once all ranks agree on the call. Throws a RecoverableError on every rank if they do
   // not, or if any of them passes a `validation_error` about its own arguments.
-  template <class WritePayload>
-  void run(Call& call, const std::string& validation_error, WritePayload write_payload) {
-    do write_payload(fabric_.broadcast_buffer() + sizeof(Header));
-    while (!try_to_agree(call, validation_error));
-    fabric_.progress->finish_handshake(call.number = ++calls_);
-    rider.deliver(fabric_.size, [&](int peer) { return header(peer).rider; });
+  void run(Call& call, const std::string& validation_error = "", std::string_view payload = {}) {
+    run(call, validation_error, payload, nullptr);
   }
-
-  void run(Call& call, const std::string& validation_error = "") {
-    run(call, validation_error, [](std::byte*) {});
+  // Runs the handshake of an allreduce that the tree takes, and writes its results.
+  void run_with_allreduce(Call& call, const Packing& packing) {
+    run(call, "", {}, &packing);
+    tree_.finish_allreduce(packing);
   }
 
   // For a rank that has called `join`. Returns the descriptor of the others' next allreduce, to
@@ -37,7 +35,7 @@ class Handshake {
   std::string wait_as_joined(const Call& call);
 
   // Returns what `peer` sent with the handshake. It is valid until the next round.
-  const std::byte* payload(int peer) const { return fabric_.recv_buffer(peer) + sizeof(Header); }
+  const std::byte* payload(int peer) const { return tree_.record_of(peer) + sizeof(Header); }
 
   // Counts a call that this rank rejected without communicating. Peers that accepted the call must
   // fail it too, and not pair it with this rank's next one.
@@ -60,17 +58,26 @@ class Handshake {
     Rider::Bytes rider;
   };
 
-  Header header(int peer) const;
-  bool try_to_agree(const Call& call, const std::string& validation_error);
-  std::vector<int> joined_ranks() const;
-  bool compare(const Call& call, const std::string& validation_error);
-  bool reconcile_skipped_calls(const Call& call);
-  bool reconcile_failed_steps(const Call& call);
-  std::vector<std::string> gather_text(const std::string& own);
+  static Header header_in(const std::byte* record);
+  // Visits the ranks' headers, but one that many ranks share only a few times.
+  template <class Visit>
+  void for_each_header(Visit visit) const;
+  // Returns global ranks. Unlike the routine case, this takes time for every rank.
+  template <class Test>
+  std::vector<int> ranks_where(Test test) const;
 
-  Fabric& fabric_;
+  void run(Call& call, const std::string& validation_error, std::string_view payload,
+           const Packing* allreduce);
+  bool try_to_agree(const Call& call, const std::string& validation_error,
+                    std::string_view payload = {}, const Packing* allreduce = nullptr);
+  void include_joined_ranks(const Call& call);
+  bool compare(const Call& call, const std::string& validation_error);
+  bool reconcile_skipped_calls(const Call& call, uint32_t own);
+  bool reconcile_failed_steps(const Call& call);
+
+  const Members& members_;
   HostCollectives& host_;
-  const Sizes round_sizes_;
+  CombiningTree& tree_;
   std::atomic<uint32_t> skipped_calls_{0};
   int64_t calls_ = 0;
   std::string requested_descriptor_;  // the call to which the joined ranks must contribute zeros

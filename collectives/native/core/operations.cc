@@ -54,6 +54,10 @@ Buffer as_bytes(const Tensor& tensor, std::byte* result) {
   return {tensor.data, result, tensor.bytes(), DType::kUint8};
 }
 
+std::string_view text_of(const void* data, size_t bytes) {
+  return {static_cast<const char*>(data), bytes};
+}
+
 size_t row_bytes(const Tensor& tensor) { return product(tensor.shape, 1) * tensor.element_bytes; }
 
 enum class Results { kApart, kMayOverwriteInputs };
@@ -119,13 +123,12 @@ Shape checked_rows(const Call& call, const std::vector<GatheredRows>& by_rank) {
 
 }  // namespace
 
-Operations::Operations(Fabric& fabric)
-    : fabric_(fabric), host_(fabric), handshake_(fabric, host_), host_table_(table_of(&host_)) {}
-
-void Operations::attach_hierarchy(const NodeLayout& layout, Operations& node, Operations* cross) {
-  node_ = &node;
-  hierarchy_.emplace(layout, cross ? &cross->host_ : nullptr, *fabric_.progress);
-}
+Operations::Operations(const Members& members, std::byte* window, const MpiLibrary* mpi)
+    : members_(members),
+      host_(members, window, mpi),
+      tree_(host_),
+      handshake_(host_, tree_),
+      host_table_(table_of(&host_)) {}
 
 void Operations::run(Call& call, const std::shared_ptr<void>& pending_call) {
   pending_call_ = pending_call;
@@ -165,19 +168,11 @@ void Operations::allreduce(Call& call) {
     handshake_.run(call);
     return dispatch(call, &HostCollectives::allreduce, &TransportTable::allreduce, transfer);
   }
-  const Packing packing(transfer, {call.plan.compression, call.plan.prescale, call.plan.postscale});
-  if (packing.all().size() > handshake_.payload_capacity()) {
-    handshake_.run(call);
-    return host_.allreduce(packing);
-  }
-  // The data is small enough to travel with the handshake. Every rank then reduces all of it, in
-  // rank order.
-  const KeepSubnormals exact;
-  handshake_.run(call, "", [&](std::byte* to) { packing.pack(packing.all(), to); });
-  std::vector<const std::byte*> sources(fabric_.size);
-  for (int peer = 0; peer < fabric_.size; ++peer)
-    if (peer != fabric_.rank) sources[peer] = handshake_.payload(peer);
-  packing.reduce(packing.all(), sources);
+  const Packing packing(transfer, {call.plan.compression, call.plan.prescale, call.plan.postscale}, call.can_hold_tensors());
+  if (tree_.takes(packing) && (!call.is_batch || tree_.adds_in_rank_order()))
+    return handshake_.run_with_allreduce(call, packing);
+  handshake_.run(call);
+  host_.allreduce(packing);
 }
 
 void Operations::allreduce_packed(Call& call) {
@@ -190,11 +185,15 @@ void Operations::allreduce_packed(Call& call) {
 
 void Operations::allreduce_hierarchical(Call& call, Transfer transfer) {
   handshake_.run(call);
-  if (!call.plan.uses_vendor()) return hierarchy_->allreduce(call, transfer, node_->host_table_);
+  if (!call.plan.uses_vendor()) {
+    const bool has_windows = members_.largest_node > 1;
+    if (!has_windows) return host_.allreduce(Packing(transfer, {call.plan.compression}));
+    return hierarchy_->allreduce(call, transfer, host_.node_table());
+  }
   Vendor& vendor = *vendor_;
   transfer.stream = vendor.usable(transfer.stream);
   std::optional<LaunchGuard> launch_guard;
-  if (call.is_on_device) launch_guard.emplace(fabric_, host_);
+  if (call.is_on_device) launch_guard.emplace(members_, tree_);
   try {
     hierarchy_->allreduce(call, transfer, vendor.table());
   } catch (const std::exception& error) {
@@ -215,11 +214,12 @@ void Operations::broadcast(Call& call) {
   const Packing packing(transfer);
   if (call.plan.uses_vendor() || packing.all().size() > handshake_.payload_capacity()) {
     handshake_.run(call);
+    if (!call.plan.uses_vendor()) return host_.broadcast(transfer, call.can_hold_tensors());
     return dispatch(call, &HostCollectives::broadcast, &TransportTable::broadcast, transfer);
   }
-  handshake_.run(call, "", [&](std::byte* to) {
-    if (fabric_.rank == call.plan.root) packing.pack(packing.all(), to);
-  });
+  std::string payload(members_.rank == call.plan.root ? packing.all().size() : 0, '\0');
+  packing.pack({0, payload.size()}, reinterpret_cast<std::byte*>(payload.data()));
+  handshake_.run(call, "", payload);
   packing.unpack(packing.all(), handshake_.payload(call.plan.root));
 }
 
@@ -227,12 +227,12 @@ void Operations::reducescatter(Call& call) {
   const Tensor& input = call.inputs[0];
   const Shape stated =
       handshake_with_numbers(call, call.splits.value_or(Shape{0}), validate_not_scalar(input));
-  const Shape rows = call.splits ? stated : even_splits(input.shape[0], fabric_.size);
-  const std::string validation_error = validate_splits(rows, input.shape[0], fabric_.size);
+  const Shape rows = call.splits ? stated : even_splits(input.shape[0], members_.size);
+  const std::string validation_error = validate_splits(rows, input.shape[0], members_.size);
   if (!validation_error.empty()) throw RecoverableError(Code::kInvalidArgument, validation_error);
 
   const Buffer buffer =
-      as_elements(input, call.allocate(0, with_rows(input.shape, rows[fabric_.rank])));
+      as_elements(input, call.allocate(0, with_rows(input.shape, rows[members_.rank])));
   const Sizes counts = times(rows, product(input.shape, 1));
   dispatch(call, &HostCollectives::reducescatter, &TransportTable::reducescatter,
            transfer_of(call, &buffer, 1, counts.data()));
@@ -272,12 +272,11 @@ void Operations::allgather_one_on_host(Call& call) {
   const Tensor& input = call.inputs[0];
   const GatheredRows own = rows_to_gather(call, 0);
   const size_t room = handshake_.payload_capacity() - sizeof own;
-  handshake_.run(call, "", [&](std::byte* to) {
-    std::memcpy(to, &own, sizeof own);
-    if (input.bytes() <= room) copy(to + sizeof own, input.data, input.bytes());
-  });
-  std::vector<GatheredRows> by_rank(fabric_.size);
-  for (int peer = 0; peer < fabric_.size; ++peer)
+  std::string payload(text_of(&own, sizeof own));
+  if (input.bytes() <= room) payload += text_of(input.data, input.bytes());
+  handshake_.run(call, "", payload);
+  std::vector<GatheredRows> by_rank(members_.size);
+  for (int peer = 0; peer < members_.size; ++peer)
     std::memcpy(&by_rank[peer], handshake_.payload(peer), sizeof own);
   const Shape rows = checked_rows(call, by_rank);
 
@@ -286,25 +285,23 @@ void Operations::allgather_one_on_host(Call& call) {
   if (*std::max_element(counts.begin(), counts.end()) > room)
     return host_.allgather(transfer_of(call, &buffer, 1, nullptr, counts.data()));
   std::byte* to = buffer.recv;
-  for (int peer = 0; peer < fabric_.size; to += counts[peer++])
+  for (int peer = 0; peer < members_.size; to += counts[peer++])
     copy(to, handshake_.payload(peer) + sizeof own, counts[peer]);
 }
 
 void Operations::alltoall(Call& call) {
   const Tensor& input = call.inputs[0];
-  const int ranks = fabric_.size;
+  const int ranks = members_.size;
   const int64_t rows = input.shape.empty() ? 0 : input.shape[0];
   const Shape sent = call.splits ? *call.splits : even_splits(rows, ranks);
   handshake_.run(
       call, input.shape.empty() ? validate_not_scalar(input) : validate_splits(sent, rows, ranks));
 
-  const Sizes one_number(ranks, sizeof(int64_t));
-  for (int peer = 0; peer < ranks; ++peer)
-    std::memcpy(fabric_.send_buffer(peer), &sent[peer], sizeof(int64_t));
-  fabric_.exchange(one_number, one_number);
   Shape& received = call.received_splits = Shape(ranks);
-  for (int peer = 0; peer < ranks; ++peer)
-    std::memcpy(&received[peer], fabric_.recv_buffer(peer), sizeof(int64_t));
+  const Sizes one_each(ranks, 1);
+  const Buffer splits{reinterpret_cast<const std::byte*>(sent.data()),
+                      reinterpret_cast<std::byte*>(received.data()), sent.size(), DType::kInt64};
+  host_.alltoall(transfer_of(call, &splits, 1, one_each.data(), one_each.data()));
 
   const Buffer buffer = as_bytes(input, call.allocate(0, with_rows(input.shape, sum(received))));
   const Sizes send_counts = times(sent, row_bytes(input));
@@ -317,22 +314,21 @@ void Operations::dispatch(const Call& call, HostMethod host_method, Vendor::Meth
                           const Transfer& transfer) {
   if (!call.plan.uses_vendor()) return (host_.*host_method)(transfer);
   std::optional<LaunchGuard> launch_guard;
-  if (call.is_on_device) launch_guard.emplace(fabric_, host_);
+  if (call.is_on_device) launch_guard.emplace(members_, tree_);
   vendor_->dispatch(vendor_method, call, transfer, pending_call_.lock());
 }
 
 Shape Operations::handshake_with_numbers(Call& call, const Shape& own,
                                          const std::string& validation_error) {
   const size_t bytes = own.size() * sizeof(int64_t);
-  Shape all(own.size() * fabric_.size);
+  Shape all(own.size() * members_.size);
   if (bytes > handshake_.payload_capacity()) {
     handshake_.run(call, validation_error);
     host_.gather(own.data(), bytes, all.data());
     return all;
   }
-  handshake_.run(call, validation_error,
-                 [&](std::byte* to) { std::memcpy(to, own.data(), bytes); });
-  for (int peer = 0; peer < fabric_.size; ++peer)
+  handshake_.run(call, validation_error, text_of(own.data(), bytes));
+  for (int peer = 0; peer < members_.size; ++peer)
     std::memcpy(&all[peer * own.size()], handshake_.payload(peer), bytes);
   return all;
 }

@@ -15,17 +15,16 @@ namespace rankwise {
 
 class Operations {
  public:
-  explicit Operations(Fabric& fabric);
+  Operations(const Members& members, std::byte* window, const MpiLibrary* mpi);
 
   // Only one call may run at a time. A transfer that outlasts the call keeps `pending_call` alive.
   void run(Call& call, const std::shared_ptr<void>& pending_call);
 
   // In a group with hierarchical calls on a vendor's transport, that connects only this node.
   void attach_vendor(const TransportTable& table, bool is_self_test) {
-    vendor_ = Vendor::attach(table, fabric_.progress, is_self_test);
+    vendor_ = Vendor::attach(table, members_.progress, is_self_test);
   }
-  // `node` and `cross` must outlive this object.
-  void attach_hierarchy(const NodeLayout&, Operations& node, Operations* cross);
+  void attach_hierarchy(const NodeLayout& layout) { hierarchy_.emplace(layout, host_); }
   const TransportTable& host_table() const { return host_table_; }
   Vendor* vendor() const { return vendor_.get(); }
   Handshake& handshake() { return handshake_; }
@@ -47,12 +46,12 @@ class Operations {
   // Runs the handshake, and returns the `own` numbers of every rank, concatenated in rank order.
   Shape handshake_with_numbers(Call& call, const Shape& own, const std::string& validation_error);
 
-  Fabric& fabric_;
+  const Members& members_;
   HostCollectives host_;
+  CombiningTree tree_;
   Handshake handshake_;
   const TransportTable host_table_;
   std::shared_ptr<Vendor> vendor_;
-  Operations* node_ = nullptr;
   std::optional<Hierarchy> hierarchy_;
   std::weak_ptr<void> pending_call_;
 };

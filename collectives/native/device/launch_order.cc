@@ -8,6 +8,8 @@
 namespace rankwise {
 namespace {
 
+constexpr int kRankBits = 22;
+
 struct Launches {
   std::mutex mutex;
   std::condition_variable changed;
@@ -25,14 +27,14 @@ Launches& launches() {
 
 }  // namespace
 
-LaunchGuard::LaunchGuard(Fabric& fabric, HostCollectives& host) {
+LaunchGuard::LaunchGuard(const Members& members, CombiningTree& tree) {
   {
     const std::lock_guard lock(launches().mutex);
-    timestamp_ = {++launches().clock, fabric.global_ranks[fabric.rank]};
+    timestamp_ = ++launches().clock << kRankBits | members.global_ranks[members.rank];
     launches().waiting.insert(timestamp_);
   }
   try {
-    agree_and_wait(fabric, host);
+    agree_and_wait(members, tree);
   } catch (...) {
     leave();
     throw;
@@ -41,20 +43,24 @@ LaunchGuard::LaunchGuard(Fabric& fabric, HostCollectives& host) {
 
 LaunchGuard::~LaunchGuard() { leave(); }
 
-void LaunchGuard::agree_and_wait(Fabric& fabric, HostCollectives& host) {
-  std::vector<Timestamp> proposals(fabric.size);
-  host.gather(&timestamp_, sizeof timestamp_, proposals.data());
+void LaunchGuard::agree_and_wait(const Members& members, CombiningTree& tree) {
+  Timestamp latest = timestamp_;
+  const auto bytes = reinterpret_cast<std::byte*>(&latest);
+  const Buffer buffer{bytes, bytes, 1, DType::kInt64};
+  const Packing proposals({&buffer, 1, nullptr, nullptr, ReduceOp::kMax, 0, nullptr});
+  tree.run(0, &proposals);
+  tree.finish_allreduce(proposals);
 
   Launches& all = launches();
   std::unique_lock lock(all.mutex);
   all.waiting.erase(timestamp_);
-  timestamp_ = *std::max_element(proposals.begin(), proposals.end());
+  timestamp_ = latest;
   all.waiting.insert(timestamp_);
-  all.clock = std::max(all.clock, timestamp_.first);
+  all.clock = std::max(all.clock, timestamp_ >> kRankBits);
   all.changed.notify_all();
   const auto is_first = [&] { return *all.waiting.begin() == timestamp_; };
   while (!all.changed.wait_for(lock, std::chrono::milliseconds(10), is_first))
-    if (const auto failure = fabric.progress->failure()) throw *failure;
+    members.progress->throw_if_failed();
 }
 
 void LaunchGuard::leave() {

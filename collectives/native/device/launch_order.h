@@ -5,9 +5,8 @@
 #pragma once
 
 #include <cstdint>
-#include <utility>
 
-#include "host/host_collectives.h"
+#include "host/combining_tree.h"
 
 namespace rankwise {
 
@@ -16,17 +15,18 @@ namespace rankwise {
 // process launches its calls in the order of those times.
 class LaunchGuard {
  public:
-  using Timestamp = std::pair<int64_t, int64_t>;  // a logical time, and the rank that proposed it
+  // A logical time in the high bits, and the rank that proposed it in the low ones.
+  using Timestamp = int64_t;
 
   // Runs one round on the host, and waits for calls with earlier times. All members must have
   // passed the handshake already, so that a group which still waits for a rank holds up no other
   // group.
-  LaunchGuard(Fabric& fabric, HostCollectives& host);
+  LaunchGuard(const Members& members, CombiningTree& tree);
   LaunchGuard(const LaunchGuard&) = delete;
   ~LaunchGuard();
 
  private:
-  void agree_and_wait(Fabric& fabric, HostCollectives& host);
+  void agree_and_wait(const Members& members, CombiningTree& tree);
   void leave();
 
   Timestamp timestamp_;

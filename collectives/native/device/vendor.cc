@@ -73,7 +73,7 @@ bool Vendor::queue_wait(void* stream) {
   const std::lock_guard lock(mutex_);
   // This check is under the lock, so that no abort can start before the stream has been told to
   // wait.
-  if (const auto failure = progress_->failure()) throw *failure;
+  progress_->throw_if_failed();
   if (is_closed_ || (stream_waited_ == launched_ && stream == waiting_stream_)) return true;
   char error[kErrorBytes] = "";
   if (table_.queue_wait(table_.self, stream, error)) throw std::runtime_error(error);

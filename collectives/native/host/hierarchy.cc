@@ -1,19 +1,13 @@
 #include "host/hierarchy.h"
 
 #include <algorithm>
-#include <future>
-#include <utility>
 
 namespace rankwise {
 namespace {
 
 constexpr size_t kShardBytes = 1 << 20;
-// In a large job the shards grow, so that a full chunk's messages between nodes are no smaller.
-constexpr size_t kShardBytesPerNode = 32 << 10;
 // A smaller shard is not worth a call to a vendor's library.
 constexpr size_t kFewestShardElements = 256;
-
-size_t divide_up(size_t number, size_t divisor) { return (number + divisor - 1) / divisor; }
 
 // Points `shards` into `staging`, and returns the copies that fill it.
 std::vector<Buffer> stage(std::vector<Buffer>& shards, std::vector<std::byte>& staging) {
@@ -38,10 +32,15 @@ std::vector<Buffer> reversed(std::vector<Buffer> copies) {
 
 }  // namespace
 
+Hierarchy::Hierarchy(const NodeLayout& layout, HostCollectives& host)
+    : layout_(layout),
+      cross_({layout.cross, layout.cross + (layout.cross ? layout.nodes : 0)}, host.members.rank),
+      network_(*host.network()),
+      progress_(*host.members.progress) {}
+
 // The chunks depend only on the tensors and the number of shards, so all nodes make the same ones.
 std::vector<Hierarchy::Chunk> Hierarchy::cut(const Transfer& transfer) const {
-  const size_t capacity =
-      layout_.shards * std::max(kShardBytes, layout_.nodes * kShardBytesPerNode);
+  const size_t capacity = layout_.shards * kShardBytes;
   std::vector<Chunk> chunks;
   size_t room = 0;
   for (const Buffer& buffer : transfer) {
@@ -74,21 +73,26 @@ void Hierarchy::add_piece(Chunk& chunk, const Buffer& piece) const {
 
 // For a mean, the shard holds its node's mean, which unlike a sum cannot have overflowed. If the
 // nodes differ in size, their means are weighted and summed.
-void Hierarchy::allreduce_cross_node(const Chunk& chunk, ReduceOp op, DType compression) const {
+void Hierarchy::start_between_nodes(Chunk& chunk, const Call& call) {
   if (chunk.shards.empty()) return;
+  ReduceOp op = call.plan.op;
   if (op == ReduceOp::kMean && layout_.weight) {
     const KeepSubnormals exact;
     op = ReduceOp::kSum;
     for (const Buffer& shard : chunk.shards)
       kernels().reduce({shard.dtype, op, layout_.weight, 1, &shard.send, 1, shard.count, shard.recv,
-                        Store::kCached, nullptr, 0});
+                        Store::kCached, nullptr, 0, 1});
   }
   const Transfer shards{chunk.shards.data(), chunk.shards.size(), nullptr, nullptr, op, 0, nullptr};
-  cross_->allreduce(Packing(shards, {compression}));
+  const bool may_lend = call.is_on_device || call.can_hold_tensors();  // The staging is ours.
+  chunk.packing.emplace(shards, Scaling{call.plan.compression}, may_lend);
+  NetworkCollectives(network_, cross_).start_allreduce(*chunk.packing);
+  chunk.transfers = network_.started();
 }
 
-// While a second thread reduces one chunk across the nodes, this thread gathers the chunk before it
-// and scatters the next one.
+// The phases within the node overlap with the transfers between nodes, which move on whenever the
+// rank waits for either. No wait can be for a later point of this sequence on another rank, so none
+// deadlocks, even while a vendor's call keeps a rank from polling.
 void Hierarchy::allreduce(const Call& call, const Transfer& transfer, const TransportTable& node) {
   const auto within_node = [&](TransportTable::Method method, const std::vector<Buffer>& buffers,
                                const size_t* send_counts = nullptr,
@@ -98,37 +102,26 @@ void Hierarchy::allreduce(const Call& call, const Transfer& transfer, const Tran
                    {buffers.data(), buffers.size(), send_counts, recv_counts, transfer.op, 0,
                     transfer.stream});
     progress_.count_step();
+    network_.poll();
   };
   std::vector<Chunk> chunks = cut(transfer);
-  std::vector<Buffer> copies[2];
-  std::shared_future<void> previous, current;
-  try {
-    for (size_t index = 0; index <= chunks.size(); ++index, previous = current) {
-      if (index < chunks.size()) {
-        Chunk& chunk = chunks[index];
-        within_node(node.reducescatter, chunk.scattered, chunk.elements.data());
-        if (call.is_on_device) copies[index % 2] = stage(chunk.shards, staging_[index % 2]);
-        within_node(node.to_host, copies[index % 2]);
-        const bool has_overlap = cross_ && chunks.size() > 1;
-        current = std::async(has_overlap ? std::launch::async : std::launch::deferred,
-                             [&, before = previous]() mutable {
-                               if (before.valid()) std::exchange(before, {}).get();
-                               allreduce_cross_node(chunk, transfer.op, call.plan.compression);
-                             });
-      }
-      if (index > 0) {
-        const Chunk& chunk = chunks[index - 1];
-        previous.get();
-        within_node(node.from_host, reversed(copies[(index - 1) % 2]));
-        within_node(node.allgather, chunk.gathered, nullptr, chunk.bytes.data());
-      }
+  for (size_t index = 0; index < chunks.size() + kLag; ++index) {
+    if (index < chunks.size()) {
+      Chunk& chunk = chunks[index];
+      within_node(node.reducescatter, chunk.scattered, chunk.elements.data());
+      if (call.is_on_device) chunk.copies = stage(chunk.shards, staging_[index % (kLag + 1)]);
+      within_node(node.to_host, chunk.copies);
+      start_between_nodes(chunk, call);
     }
-  } catch (const std::exception& error) {
-    // The group must fail here. Leaving this function waits for the second thread, which would
-    // otherwise wait for its peers for ever.
-    progress_.fail(failure_of(call.plan.title, error));
-    throw;
+    if (index >= kLag) {
+      Chunk& chunk = chunks[index - kLag];
+      network_.wait_for(chunk.transfers);
+      chunk.packing.reset();
+      within_node(node.from_host, reversed(chunk.copies));
+      within_node(node.allgather, chunk.gathered, nullptr, chunk.bytes.data());
+    }
   }
+  network_.drain();
 }
 
 }  // namespace rankwise

@@ -13,14 +13,13 @@ namespace rankwise {
 // nodes.
 struct NodeLayout {
   int32_t local_rank, local_size, shards, nodes;
-  double weight;  // This node's fraction of all ranks, or 0 if all nodes have equally many.
+  double weight;         // This node's fraction of all ranks, or 0 if all nodes have equally many.
+  const int32_t* cross;  // those ranks, one per node, or null on a rank that takes no shard
 };
 
 class Hierarchy {
  public:
-  // `cross` is the cross-node communicator. It is null on a rank that takes no shard.
-  Hierarchy(const NodeLayout& layout, HostCollectives* cross, Progress& progress)
-      : layout_(layout), cross_(cross), progress_(progress) {}
+  Hierarchy(const NodeLayout& layout, HostCollectives& host);
 
   // `node` connects the ranks of this node. The call's compression applies only between nodes.
   void allreduce(const Call& call, const Transfer& transfer, const TransportTable& node);
@@ -33,17 +32,24 @@ class Hierarchy {
     std::vector<Buffer> scattered, gathered;
     Sizes elements, bytes;
     std::vector<Buffer> shards;  // This rank's shards, in host memory.
+    std::vector<Buffer> copies;  // These bring them there from a device.
+    std::optional<Packing> packing;
+    size_t transfers = 0;  // how many the network has started, up to this chunk's last
   };
+
+  // So many chunks are between the nodes while the next is scattered or the last is gathered.
+  static constexpr size_t kLag = 2;
 
   std::vector<Chunk> cut(const Transfer& transfer) const;
   void add_piece(Chunk& chunk, const Buffer& piece) const;
-  void allreduce_cross_node(const Chunk& chunk, ReduceOp op, DType compression) const;
+  void start_between_nodes(Chunk& chunk, const Call& call);
 
   const NodeLayout layout_;
-  HostCollectives* const cross_;
+  const Peers cross_;
+  Network& network_;
   Progress& progress_;
-  // Host copies of a device's shards, for the two chunks that are under way at a time.
-  std::vector<std::byte> staging_[2];
+  // Host copies of a device's shards, for the chunks that are under way at a time.
+  std::vector<std::byte> staging_[kLag + 1];
 };
 
 }  // namespace rankwise

@@ -1,158 +1,132 @@
 #include "host/host_collectives.h"
 
 #include <algorithm>
-
-#include "host/kernels.h"
+#include <numeric>
 
 namespace rankwise {
 namespace {
 
-// Returns each rank's byte range in a buffer that holds their `counts` elements one after another.
-std::vector<Range> end_to_end(const size_t* counts, int ranks, DType dtype) {
-  std::vector<Range> ranges;
-  for (size_t begin = 0; int(ranges.size()) < ranks; begin = ranges.back().end)
-    ranges.push_back({begin, begin + counts[ranges.size()] * size_of(dtype)});
-  return ranges;
-}
-
-std::vector<Range> parts_of(std::vector<Range> ranges, size_t offset, size_t limit) {
-  for (Range& range : ranges) range = range.part(offset, limit);
-  return ranges;
-}
-
-Sizes sizes_of(const std::vector<Range>& ranges) {
-  Sizes sizes;
-  sizes.reserve(ranges.size());
-  for (const Range& range : ranges) sizes.push_back(range.size());
-  return sizes;
-}
-
-size_t largest(const Sizes& sizes) { return *std::max_element(sizes.begin(), sizes.end()); }
+// MPI's broadcast of a large message takes a step per node, so smaller ones would not do at scale.
+constexpr size_t kBroadcastChunkBytes = 4 << 20;
 
 }  // namespace
 
-void HostCollectives::reduce_slices(const Packing& packing, const std::vector<Range>& slices,
-                                    bool replies, size_t result_shift) {
-  const KeepSubnormals exact;
-  const int rank = fabric_.rank;
-  for (int peer = 0; peer < fabric_.size; ++peer)
-    if (peer != rank) packing.pack(slices[peer], fabric_.send_buffer(peer));
-
-  Sizes sent = sizes_of(slices), received(fabric_.size, slices[rank].size());
-  sent[rank] = received[rank] = 0;
-  fabric_.exchange(sent, received);
-
-  std::vector<const std::byte*> sources(fabric_.size);
-  for (int peer = 0; peer < fabric_.size; ++peer)
-    if (peer != rank) sources[peer] = fabric_.recv_buffer(peer);
-  packing.reduce(slices[rank], sources,
-                 replies ? fabric_.reply_buffers() : std::vector<std::byte*>(), result_shift);
+HostCollectives::HostCollectives(const Members& group, std::byte* window, const MpiLibrary* mpi)
+    : members(group),
+      window_(members, window, [this] { return network_ && network_->poll(); }),
+      node_(window_) {
+  if (members.leaders.size() > 1) flat_.emplace(network_.emplace(members, *mpi), members.all);
 }
 
-// Each element is reduced by one rank, in rank order, and copied to the others. So all ranks get
-// the same bits, and each sends and receives the least that an allreduce can: 2(n-1)/n of the data.
 void HostCollectives::allreduce(const Packing& packing) {
-  const KeepSubnormals exact;
-  const size_t ranks = fabric_.size, step = ranks * fabric_.slot_bytes;
-  std::vector<Range> slices(ranks);
-  for (size_t offset = 0; offset < packing.all().end; offset += step) {
-    const Range chunk = packing.all().part(offset, step);
-    const size_t share = ((chunk.size() + ranks - 1) / ranks + 63) / 64 * 64;
-    for (size_t peer = 0; peer < ranks; ++peer) slices[peer] = chunk.part(peer * share, share);
-
-    reduce_slices(packing, slices, true, 0);
-    fabric_.reply(sizes_of(slices));
-    for (int peer = 0; peer < fabric_.size; ++peer)
-      if (peer != fabric_.rank) packing.unpack(slices[peer], fabric_.recv_buffer(peer));
-  }
+  flat_ ? flat_->allreduce(packing) : node_.allreduce(packing);
 }
 
 void HostCollectives::reducescatter(const Transfer& transfer) {
-  for (const Buffer& buffer : transfer) {
-    const Transfer single = transfer.only(buffer, fabric_.size);
-    const Packing packing(single);
-    const auto shares = end_to_end(single.send_counts, fabric_.size, buffer.dtype);
-    const size_t longest = largest(sizes_of(shares)), step = fabric_.slot_bytes;
-    for (size_t offset = 0; offset < longest; offset += step)
-      reduce_slices(packing, parts_of(shares, offset, step), false, shares[fabric_.rank].begin);
-  }
-}
-
-void HostCollectives::broadcast(const Transfer& transfer) {
-  const Packing packing(transfer);
-  const bool is_root = fabric_.rank == transfer.root;
-  Sizes sizes(fabric_.size);
-  for (size_t offset = 0; offset < packing.all().end; offset += fabric_.broadcast_bytes) {
-    const Range chunk = packing.all().part(offset, fabric_.broadcast_bytes);
-    if (is_root) packing.pack(chunk, fabric_.broadcast_buffer(), store_for_all());
-    sizes[transfer.root] = chunk.size();
-    fabric_.share(sizes);
-    if (!is_root) packing.unpack(chunk, fabric_.recv_buffer(transfer.root));
-  }
-  if (is_root)
-    for (const Buffer& buffer : transfer)
-      copy(buffer.recv, buffer.send, buffer.bytes(), store_for(packing.all().size()));
+  if (!flat_) return reducescatter_in_node(transfer);
+  for (const Buffer& buffer : transfer) flat_->reducescatter(transfer.only(buffer, members.size));
 }
 
 void HostCollectives::allgather(const Transfer& transfer) {
-  for (const Buffer& buffer : transfer)
-    allgather(buffer, transfer.only(buffer, fabric_.size).recv_counts);
-}
-
-void HostCollectives::allgather(const Buffer& buffer, const size_t* counts) {
-  const int rank = fabric_.rank;
-  const auto destinations = end_to_end(counts, fabric_.size, buffer.dtype);
-  const size_t longest = largest(sizes_of(destinations));
-  const Store store = store_for(destinations.back().end);
-  // With one peer, a message of its own costs no further copy, and it can stay in the caches.
-  const bool is_pair = fabric_.is_shared_memory && fabric_.size == 2;
-  const size_t step = is_pair ? fabric_.slot_bytes : fabric_.broadcast_bytes;
-  for (size_t offset = 0; offset < longest; offset += step) {
-    const auto parts = parts_of(destinations, offset, step);
-    const Sizes sizes = sizes_of(parts);
-    const std::byte* own = buffer.send + (parts[rank].begin - destinations[rank].begin);
-    if (is_pair) {
-      copy(fabric_.send_buffer(1 - rank), own, sizes[rank]);
-      fabric_.exchange(sizes, sizes);
-    } else {
-      copy(fabric_.broadcast_buffer(), own, sizes[rank], store_for_all());
-      fabric_.share(sizes);
-    }
-    for (int peer = 0; peer < fabric_.size; ++peer)
-      copy(buffer.recv + parts[peer].begin, peer == rank ? own : fabric_.recv_buffer(peer),
-           sizes[peer], store);
-  }
+  if (!flat_) return allgather_in_node(transfer);
+  for (const Buffer& buffer : transfer) flat_->allgather(transfer.only(buffer, members.size));
 }
 
 void HostCollectives::alltoall(const Transfer& transfer) {
-  const Buffer& buffer = *transfer.buffers;
-  const int rank = fabric_.rank;
-  auto outgoing = end_to_end(transfer.send_counts, fabric_.size, buffer.dtype);
-  auto incoming = end_to_end(transfer.recv_counts, fabric_.size, buffer.dtype);
-  copy(buffer.recv + incoming[rank].begin, buffer.send + outgoing[rank].begin,
-       outgoing[rank].size());
-  outgoing[rank] = incoming[rank] = {};
+  flat_ ? flat_->alltoall(transfer) : node_.alltoall(transfer);
+}
 
-  // All ranks must run as many rounds as the longest message between any two of them needs.
-  const size_t own_longest = largest(sizes_of(outgoing)), step = fabric_.slot_bytes;
-  Sizes everyones_longest(fabric_.size);
-  gather(&own_longest, sizeof own_longest, everyones_longest.data());
+void HostCollectives::reducescatter_in_node(const Transfer& transfer) {
+  for (const Buffer& buffer : transfer) node_.reducescatter(transfer.only(buffer, window_.size));
+}
 
-  for (size_t offset = 0, end = largest(everyones_longest); offset < end; offset += step) {
-    const auto sent = parts_of(outgoing, offset, step), received = parts_of(incoming, offset, step);
-    for (int peer = 0; peer < fabric_.size; ++peer)
-      copy(fabric_.send_buffer(peer), buffer.send + sent[peer].begin, sent[peer].size());
-    fabric_.exchange(sizes_of(sent), sizes_of(received));
-    for (int peer = 0; peer < fabric_.size; ++peer)
-      copy(buffer.recv + received[peer].begin, fabric_.recv_buffer(peer), received[peer].size());
+void HostCollectives::allgather_in_node(const Transfer& transfer) {
+  for (const Buffer& buffer : transfer) node_.allgather(transfer.only(buffer, window_.size));
+}
+
+TransportTable HostCollectives::node_table() {
+  TransportTable table{};
+  table.self = this;
+  table.reducescatter = call_method<HostCollectives, &HostCollectives::reducescatter_in_node>;
+  table.allgather = call_method<HostCollectives, &HostCollectives::allgather_in_node>;
+  return table;
+}
+
+void HostCollectives::broadcast(const Transfer& transfer, bool may_lend) {
+  if (network_) return broadcast_between_nodes(transfer, may_lend);
+  const Packing packing(transfer);
+  node_.broadcast(packing, packing.all(), transfer.root);
+  if (members.rank == transfer.root) packing.forward(packing.all());
+}
+
+// A chunk goes from the root to its node, from that node's leader to the other leaders, and from
+// them to their nodes. So each node receives it once.
+void HostCollectives::broadcast_between_nodes(const Transfer& transfer, bool may_lend) {
+  const bool is_root = members.rank == transfer.root;
+  const int root_node = members.nodes[transfer.root];
+  const bool is_near_root = members.nodes[members.rank] == root_node;
+  const int local_root =
+      is_near_root ? members.places[transfer.root] - members.places[members.node.ranks[0]] : 0;
+
+  // Every rank but the root passes on its results.
+  std::vector<Buffer> buffers(transfer.begin(), transfer.end());
+  if (!is_root)
+    for (Buffer& buffer : buffers) buffer.send = buffer.recv;
+  Transfer relayed = transfer;
+  relayed.buffers = buffers.data();
+  const Packing packing(relayed, {}, may_lend);
+
+  const auto chunk_at = [&](size_t index) {
+    return packing.all().part(index * kBroadcastChunkBytes, kBroadcastChunkBytes);
+  };
+  const auto share_in_node = [&](size_t index) {
+    if (window_.size > 1) node_.broadcast(packing, chunk_at(index), local_root);
+  };
+  const auto start = [&](Range chunk) {
+    network_->start([&](Lane& lane) {
+      if (const auto lent = packing.lend(chunk))  // MPI only reads the root's buffer.
+        return lane.broadcast_to_leaders(root_node, const_cast<std::byte*>(lent->send), chunk.size());
+      std::byte* const mailbox = lane.mailbox(chunk.size());
+      if (is_near_root) packing.pack(chunk, mailbox);
+      lane.broadcast_to_leaders(root_node, mailbox, chunk.size());
+      if (!is_near_root) lane.then([&, chunk, mailbox] { packing.unpack(chunk, mailbox); });
+    });
+  };
+
+  const size_t chunks = divide_up(packing.all().size(), kBroadcastChunkBytes);
+  const size_t lag = is_near_root ? 0 : Network::kLanes - 1;
+  for (size_t index = 0; index < chunks + lag; ++index) {
+    if (is_near_root) share_in_node(index);
+    if (members.is_leader() && index < chunks) start(chunk_at(index));
+    if (is_root) packing.forward(chunk_at(index));
+    if (is_near_root || index < lag) continue;
+    if (members.is_leader()) network_->wait_for(index - lag + 1);
+    share_in_node(index - lag);
   }
+  network_->drain();
 }
 
 void HostCollectives::gather(const void* own, size_t bytes, void* all) {
   const Buffer buffer{static_cast<const std::byte*>(own), static_cast<std::byte*>(all), bytes,
                       DType::kUint8};
-  const Sizes counts(fabric_.size, bytes);
-  allgather(buffer, counts.data());
+  const Sizes counts(members.size, bytes);
+  allgather({&buffer, 1, nullptr, counts.data(), {}, 0, nullptr});
+}
+
+std::vector<std::string> HostCollectives::gather_texts(std::string_view own) {
+  const size_t own_length = own.size();
+  Sizes lengths(members.size);
+  gather(&own_length, sizeof own_length, lengths.data());
+
+  std::string all(std::accumulate(lengths.begin(), lengths.end(), size_t{0}), '\0');
+  const Buffer buffer{reinterpret_cast<const std::byte*>(own.data()),
+                      reinterpret_cast<std::byte*>(all.data()), own_length, DType::kUint8};
+  allgather({&buffer, 1, nullptr, lengths.data(), {}, 0, nullptr});
+
+  std::vector<std::string> texts;
+  for (const Range& text : end_to_end(lengths.data(), members.size, DType::kUint8))
+    texts.push_back(all.substr(text.begin, text.size()));
+  return texts;
 }
 
 }  // namespace rankwise

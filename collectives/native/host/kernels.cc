@@ -188,15 +188,17 @@ template <class T, class Wide>
     if (is_finite(means[i])) continue;
     double sum = 0;
     for (int s = 0; s < args.source_count; ++s)
-      sum += static_cast<Wide>(reinterpret_cast<const T*>(args.sources[s])[start + i]) * 0x1p-32;
-    means[i] = static_cast<Wide>(sum / args.source_count * args.prescale * 0x1p32);
+      sum += 0x1p-32 * (args.reads_partials
+                            ? reinterpret_cast<const Wide*>(args.sources[s])[start + i]
+                            : Wide(reinterpret_cast<const T*>(args.sources[s])[start + i]));
+    means[i] = static_cast<Wide>(sum / args.divisor * args.prescale * 0x1p32);
   }
 }
 
 template <class T, class Wide>
 void sums_to_means(const Reduction& args, size_t start, const Wide* sums, Wide* means,
                    size_t count) {
-  const auto divisor = static_cast<Wide>(args.source_count);
+  const auto divisor = static_cast<Wide>(args.divisor);
   if constexpr (std::is_floating_point_v<Wide>) {
     int overflows = 0;
     for (size_t i = 0; i < count; ++i) {
@@ -218,16 +220,22 @@ void reduce_as(const Reduction& args) {
       const size_t count = std::min(kBlock, args.count - start);
       const Wide* so_far = nullptr;
       for (int s = 0; s < args.source_count; ++s) {
-        const T* source = reinterpret_cast<const T*>(args.sources[s]) + start;
         Wide* destination = s == 0 ? total : spare;
-        const Wide* term =
-            scaled(widened<Isa>(source, destination, count), destination, count, args.prescale);
+        const Wide* term = args.reads_partials
+                               ? reinterpret_cast<const Wide*>(args.sources[s]) + start
+                               : widened<Isa>(reinterpret_cast<const T*>(args.sources[s]) + start,
+                                              destination, count);
+        term = scaled(term, destination, count, args.prescale);
         if (s > 0) combine(args.op, so_far, term, total, count);
         so_far = s == 0 ? term : total;
       }
       if (args.op == ReduceOp::kMean) {
         sums_to_means<T>(args, start, so_far, total, count);
         so_far = total;
+      }
+      if (args.writes_partials) {
+        std::memmove(args.result + start * sizeof(Wide), so_far, count * sizeof(Wide));
+        continue;
       }
       so_far = scaled(so_far, total, count, args.postscale);
       const T* results = narrowed<Isa>(so_far, narrow, count);
@@ -361,9 +369,11 @@ const std::vector<Kernels>& available_kernels() {
 }
 
 KeepSubnormals::KeepSubnormals() : saved_mode_(float_mode()) {
-  set_float_mode(saved_mode_ & ~kFlushBits);
+  if (saved_mode_ & kFlushBits) set_float_mode(saved_mode_ & ~kFlushBits);
 }
 
-KeepSubnormals::~KeepSubnormals() { set_float_mode(saved_mode_); }
+KeepSubnormals::~KeepSubnormals() {
+  if (saved_mode_ & kFlushBits) set_float_mode(saved_mode_);
+}
 
 }  // namespace rankwise

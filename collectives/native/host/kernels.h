@@ -12,7 +12,20 @@ namespace rankwise {
 // core. It is faster for data that this core will not read again soon.
 enum class Store { kCached, kPastCache };
 
+constexpr bool is_float(DType dtype) {
+  return dtype == DType::kFloat16 || dtype == DType::kBfloat16 || dtype == DType::kFloat32 ||
+         dtype == DType::kFloat64;
+}
+
 void copy(std::byte* to, const std::byte* from, size_t bytes, Store store = Store::kCached);
+
+// The bytes of an element of a partial result: 16-bit floats are added in float32, and the terms of
+// an integer mean in a type that their sum cannot overflow.
+constexpr size_t partial_size_of(DType dtype, ReduceOp op) {
+  if (dtype == DType::kFloat16 || dtype == DType::kBfloat16) return 4;
+  if (is_float(dtype) || op != ReduceOp::kMean) return size_of(dtype);
+  return dtype == DType::kInt64 ? 16 : 8;
+}
 
 // result = postscale * op(prescale * source[0], prescale * source[1], ...), in source order.
 struct Reduction {
@@ -27,6 +40,8 @@ struct Reduction {
   // The result is also written to each of these. They and `result` may be among the sources.
   std::byte* const* copies;
   int copy_count;
+  double divisor;  // A mean is the sum over this.
+  bool reads_partials = false, writes_partials = false;
 };
 
 // to = scale * from, between float32 or float64 and a 16-bit float, in either direction.

@@ -53,7 +53,7 @@ OpCall::OpCall(tf::Context* context, bool is_full, bool on_device, const tf::Own
   if (on_device) {
     stream = stream_of(context);
     wait_mode = is_full ? WaitMode::kFinish : WaitMode::kStream;
-    if (is_full) keep_alive = held_ = std::make_shared<std::vector<OwnedTensor>>();
+    if (is_full) keep_alive = held_;
   }
   if (is_full) {
     const OwnedTensor given = input_of(context, 1, status);
@@ -68,7 +68,9 @@ OpCall::OpCall(tf::Context* context, bool is_full, bool on_device, const tf::Own
     Shape shape(api().NumDims(tensor.get()));
     for (size_t axis = 0; axis < shape.size(); ++axis) shape[axis] = api().Dim(tensor.get(), axis);
     const DType dtype = api().TensorType(tensor.get());
-    inputs.push_back({dtype, api().DataTypeSize(dtype), std::move(shape), address_of(tensor)});
+    inputs.push_back({dtype, api().DataTypeSize(dtype), std::move(shape), api().TensorData(tensor.get())});
+    // Holding an input keeps it from being overwritten, so that waits until it is needed.
+    if (keep_alive) held_->push_back(tensor);
   }
 }
 
@@ -118,6 +120,12 @@ bool OpCall::adopt_result(size_t index, std::shared_ptr<std::byte> memory) {
   return true;
 }
 
+std::shared_ptr<void> OpCall::hold_tensors() {
+  for (size_t index = 0; index < inputs.size(); ++index)
+    held_->push_back(input_of(context_, first_value_ + place_of(index), status_));
+  return held_;
+}
+
 void OpCall::return_numbers() {
   const auto put = [&](int index, const Shape& shape, const Shape& numbers) {
     std::byte* to = fresh_output(index, DType::kInt64, shape, numbers.size() * sizeof(int64_t));
@@ -146,10 +154,10 @@ std::byte* OpCall::pooled_output(int index, DType dtype, const Shape& shape, siz
   return address_of(tensor);
 }
 
-// The context keeps its tensors alive while the kernel runs. They need to be held only for a
-// transfer that outlasts the kernel.
+// The context keeps its tensors alive while the kernel runs. They are held for a transfer that
+// outlasts the kernel.
 std::byte* OpCall::address_of(OwnedTensor tensor) {
-  if (held_) held_->push_back(tensor);
+  held_->push_back(tensor);
   return api().TensorData(tensor.get());
 }
 

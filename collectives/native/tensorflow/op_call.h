@@ -49,6 +49,8 @@ class OpCall final : public Call {
   std::byte* allocate(size_t index, const Shape& shape) override;
   std::byte* reuse_or_allocate(size_t index) override;
   bool adopt_result(size_t index, std::shared_ptr<std::byte> memory) override;
+  bool can_hold_tensors() const override { return true; }
+  std::shared_ptr<void> hold_tensors() override;
   void return_numbers();
 
  private:
@@ -63,7 +65,7 @@ class OpCall final : public Call {
   const int first_value_;  // the index of the first tensor of data among the op's inputs
   SharedInputs* const shared_inputs_;
   const Shape places_;
-  std::shared_ptr<std::vector<OwnedTensor>> held_;
+  const std::shared_ptr<std::vector<OwnedTensor>> held_ = std::make_shared<std::vector<OwnedTensor>>();
 };
 
 }  // namespace rankwise

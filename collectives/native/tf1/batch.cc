@@ -40,6 +40,7 @@ std::vector<Requests> Batch::divide(const Requests& requests) {
 Batch::Batch(const Requests& members, const std::string& title)
     : Call(plan_of_batch(members[0]->call(), title)) {
   const Call& first = members[0]->call();
+  is_batch = true;
   splits = first.splits;
   is_on_device = first.is_on_device;
   stream = first.stream;

@@ -29,18 +29,23 @@ void expect_error(const char* text, Body body) {
   expect(false, text);
 }
 
-enum class Over { kSharedMemory, kMpi };
+// The node of each rank.
+using Nodes = std::vector<int32_t>;
+inline const Nodes kOneNode{0, 0, 0, 0}, kTwoNodes{0, 0, 1, 1}, kThreeNodes{0, 1, 2, 1},
+    kFourNodes{0, 1, 2, 3};
 
 // A channel, and optionally a thread that samples it all the time as the watchdog does.
 class Group {
  public:
-  Group(World& world, const std::string& name, Over over, int rank, int size = kRanks)
-      : communicator_{world.wires(name, size), rank} {
+  Group(World& world, const std::string& name, const Nodes& nodes, int rank)
+      : communicator_{world.wires(name, kRanks), rank, {}} {
     const int32_t global_ranks[] = {0, 1, 2, 3};
-    const Membership members{rank, size, global_ranks, 20e-6};
-    auto* window = communicator_.wires.window.data()->bytes;
-    id = Channel::add(over == Over::kMpi ? make_mpi_fabric(members, communicator_.library())
-                                         : make_shared_fabric(members, window));
+    const Membership membership{rank, kRanks, global_ranks, nodes.data(), true};
+    const Members members(membership);
+    communicator_.leaders = members.leaders.ranks;
+    const MpiLibrary mpi = communicator_.library();
+    id = Channel::add(membership, communicator_.wires.window(nodes[rank], members.node.size()),
+                      &mpi);
     channel = Channel::find(id);
   }
 
@@ -129,7 +134,7 @@ class Device {
 class DeviceTransport {
  public:
   DeviceTransport(World& world, const std::string& name, int rank, Device& device)
-      : links_(world, name, Over::kSharedMemory, rank), device_(device) {}
+      : links_(world, name, kOneNode, rank), device_(device) {}
 
   TransportTable table() {
     TransportTable table{};

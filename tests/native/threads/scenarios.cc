@@ -18,9 +18,9 @@ namespace {
 
 constexpr auto kOnDevice = TransportKind::kVendorOnDevice;
 
-void host_collectives(World& world, int rank, Over over) {
+void host_collectives(World& world, int rank, const Nodes& nodes) {
   timeline::rankwise_record_timeline(true);
-  Group group(world, "host", over, rank);
+  Group group(world, "host", nodes, rank);
   group.start_watchdog([](const Progress::Sample&) {
     uint64_t dropped;
     timeline::rankwise_take_timeline(&dropped);
@@ -49,13 +49,11 @@ void host_collectives(World& world, int rank, Over over) {
   expect(run(Operation::kAllreduce, 1, rank)->has_sum_of_ranks(0), "a sum after the errors");
 }
 
-// Two nodes of two ranks, and enough data that a second thread reduces chunks across the nodes.
+// There is enough data for the phases of several chunks to overlap.
 void hierarchy(World& world, int rank) {
-  const int node_index = rank / 2, local_rank = rank % 2;
-  Group node(world, "node " + std::to_string(node_index), Over::kSharedMemory, local_rank, 2);
-  Group cross(world, "cross " + std::to_string(local_rank), Over::kMpi, node_index, 2);
-  Group group(world, "all", Over::kMpi, rank);
-  group.channel->attach_hierarchy({local_rank, 2, 2, 2, 0}, node.channel, cross.channel);
+  Group group(world, "all", kTwoNodes, rank);
+  const int32_t cross[] = {rank % 2, rank % 2 + 2};
+  group.channel->attach_hierarchy({rank % 2, 2, 2, 2, 0, cross});
   group.start_watchdog();
   Plan plan = group.plan(Operation::kAllreduce);
   plan.hierarchy_from = 0;
@@ -69,7 +67,7 @@ void vendor(World& world, int rank) {
   Device device;
   const auto work = [&](const std::string& name, void* stream) {
     DeviceTransport transport(world, name + "'s links", rank, device);
-    Group group(world, name, Over::kSharedMemory, rank);
+    Group group(world, name, kOneNode, rank);
     group.channel->attach_vendor(transport.table(), false);
     group.start_watchdog();
     const Plan plan = group.plan(Operation::kAllreduce, kOnDevice);
@@ -94,7 +92,7 @@ void vendor(World& world, int rank) {
 
 // The last rank never calls, and the others' watchdogs fail the group.
 void stalled_handshake(World& world, int rank) {
-  Group group(world, "stalled", Over::kSharedMemory, rank);
+  Group group(world, "stalled", kOneNode, rank);
   if (rank == kRanks - 1) return;
   group.start_watchdog([](const Progress::Sample& sample) { return sample.is_busy; });
   ValuesCall call(group.plan(Operation::kAllreduce), 1, rank);
@@ -106,7 +104,7 @@ void aborted_transfer(World& world, int rank) {
   Device device;
   DeviceTransport transport(world, "links of " + std::to_string(rank), rank, device);
   std::atomic<bool> is_launched{false};
-  Group group(world, "aborted", Over::kSharedMemory, rank);
+  Group group(world, "aborted", kOneNode, rank);
   group.channel->attach_vendor(transport.table(), false);
   group.start_watchdog([&](const Progress::Sample&) { return is_launched.load(); });
   ValuesCall call(group.plan(Operation::kAllreduce, kOnDevice), 100, rank);
@@ -133,7 +131,7 @@ struct SessionRequest final : tf1::Request {
 
 // Two executor threads start the names of each run in an order that differs between the ranks.
 void session(World& world, int rank) {
-  Group group(world, "session", Over::kSharedMemory, rank);
+  Group group(world, "session", kOneNode, rank);
   group.start_watchdog();
   tf1::Queue::open(group.id, rank);
   const auto queue = tf1::Queue::find(group.id);
@@ -190,7 +188,7 @@ void large_pages(World&, int rank) {
 
 // A mistake, which the sanitizer must report: another thread changes the input during the call.
 void race(World& world, int rank) {
-  Group group(world, "race", Over::kSharedMemory, rank);
+  Group group(world, "race", kOneNode, rank);
   ValuesCall call(group.plan(Operation::kAllreduce), 1200, rank);
   // A relaxed flag keeps the writer alive without ordering it against the call.
   std::atomic<bool> is_over{false};
@@ -211,8 +209,9 @@ RANKWISE_EXPORT int rank_count() { return kRanks; }
 
 RANKWISE_EXPORT void run_rank(World* world, int rank, const char* scenario) {
   const std::map<std::string, std::function<void(World&, int)>> scenarios = {
-      {"shared_memory", [](World& w, int r) { host_collectives(w, r, Over::kSharedMemory); }},
-      {"mpi", [](World& w, int r) { host_collectives(w, r, Over::kMpi); }},
+      {"shared_memory", [](World& w, int r) { host_collectives(w, r, kOneNode); }},
+      {"mpi", [](World& w, int r) { host_collectives(w, r, kFourNodes); }},
+      {"unequal_nodes", [](World& w, int r) { host_collectives(w, r, kThreeNodes); }},
       {"hierarchy", hierarchy},
       {"vendor", vendor},
       {"stalled_handshake", stalled_handshake},

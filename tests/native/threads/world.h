@@ -4,12 +4,15 @@
 
 #include <condition_variable>
 #include <cstring>
+#include <deque>
 #include <map>
 #include <mutex>
 #include <string>
+#include <tuple>
 #include <vector>
 
-#include "host/fabric.h"
+#include "host/network/network.h"
+#include "host/node/window.h"
 
 namespace rankwise::test {
 
@@ -20,12 +23,15 @@ struct Wires {
   struct alignas(256) Line {
     std::byte bytes[256];
   };
-  struct Message {
-    const void* data;
-    const int* offsets;  // where each peer's part begins, or null if all get the same
-  };
+  using Route = std::tuple<int, int, int>;  // sender, receiver and tag
 
-  explicit Wires(int size) : size(size), window(shared_window_bytes(size) / sizeof(Line) + 1) {}
+  explicit Wires(int size) : size(size) {}
+
+  std::byte* window(int node, int ranks) {
+    const std::lock_guard lock(mutex);
+    const size_t lines = Window::bytes_for(ranks) / sizeof(Line) + 1;
+    return windows.try_emplace(node, lines).first->second.data()->bytes;
+  }
 
   void barrier() {
     std::unique_lock lock(mutex);
@@ -35,8 +41,8 @@ struct Wires {
   }
 
   const int size;
-  std::vector<Line> window;
-  Message messages[kRanks] = {};
+  std::map<int, std::vector<Line>> windows;
+  std::map<Route, std::deque<std::string>> messages;
   std::mutex mutex;
   std::condition_variable has_arrived;
   int arrivals = 0;
@@ -54,49 +60,61 @@ class World {
   std::map<std::string, Wires> groups_;
 };
 
-// An MPI handle is the address of one of these. Its collectives complete before they return.
+// An MPI handle is the address of one of these. A send completes at once.
 struct Communicator {
   using Handle = MpiLibrary::Handle;
+  struct Receive {
+    Wires& wires;
+    Wires::Route route;
+    void* to;
+  };
 
-  static int alltoallv(const void* send, const int*, const int* send_offsets, Handle, void* recv,
-                       const int* counts, const int* offsets, Handle, Handle handle, Handle*) {
-    auto& [wires, rank] = *reinterpret_cast<Communicator*>(handle);
-    wires.messages[rank] = {send, send_offsets};
-    wires.barrier();
-    for (int peer = 0; peer < wires.size; ++peer) {
-      const auto [data, parts] = wires.messages[peer];
-      std::memmove(static_cast<char*>(recv) + offsets[peer],
-                   static_cast<const char*>(data) + (parts ? parts[rank] : 0), counts[peer]);
-    }
-    wires.barrier();
+  static int isend(const void* from, int bytes, Handle, int peer, int tag, Handle handle,
+                   Handle* request) {
+    const Communicator& self = *reinterpret_cast<Communicator*>(handle);
+    const std::lock_guard lock(self.wires.mutex);
+    self.wires.messages[{self.rank, peer, tag}].emplace_back(static_cast<const char*>(from), bytes);
+    return *request = 0;
+  }
+
+  static int irecv(void* to, int, Handle, int peer, int tag, Handle handle, Handle* request) {
+    const Communicator& self = *reinterpret_cast<Communicator*>(handle);
+    *request = Handle(new Receive{self.wires, {peer, self.rank, tag}, to});
     return 0;
   }
 
-  static int allgatherv(const void* send, int, Handle, void* recv, const int* counts,
-                        const int* offsets, Handle, Handle handle, Handle*) {
-    return alltoallv(send, nullptr, nullptr, 0, recv, counts, offsets, 0, handle, nullptr);
+  // Each broadcast has a tag of its own, since several may be under way.
+  static int ibcast(void* data, int bytes, Handle, int root, Handle handle, Handle* request) {
+    Communicator& self = *reinterpret_cast<Communicator*>(handle);
+    const int tag = -++self.broadcasts;
+    if (self.leaders[root] != self.rank)
+      return irecv(data, bytes, 0, self.leaders[root], tag, handle, request);
+    for (const int peer : self.leaders)
+      if (peer != self.rank) isend(data, bytes, 0, peer, tag, handle, request);
+    return 0;
   }
 
-  static int allgather(const void* send, int count, Handle, void* recv, int, Handle, Handle handle,
-                       Handle*) {
-    int counts[kRanks], offsets[kRanks];
-    for (int peer = 0; peer < kRanks; ++peer) counts[peer] = count, offsets[peer] = peer * count;
-    return allgatherv(send, 0, 0, recv, counts, offsets, 0, handle, nullptr);
-  }
-
-  static int bcast(void* buffer, int count, Handle, int root, Handle handle, Handle*) {
-    int counts[kRanks] = {}, offsets[kRanks] = {};
-    if (reinterpret_cast<Communicator*>(handle)->rank != root) counts[root] = count;
-    return allgatherv(buffer, 0, 0, buffer, counts, offsets, 0, handle, nullptr);
+  static int test(Handle* request, int* is_done, void*) {
+    *is_done = true;
+    if (!*request) return 0;
+    auto* const receive = reinterpret_cast<Receive*>(*request);
+    const std::lock_guard lock(receive->wires.mutex);
+    auto& queue = receive->wires.messages[receive->route];
+    if (queue.empty()) return *is_done = 0;
+    std::memcpy(receive->to, queue.front().data(), queue.front().size());
+    queue.pop_front();
+    delete receive;
+    return 0;
   }
 
   MpiLibrary library() {
-    const auto test = [](Handle*, int* done, void*) { return *done = 1, 0; };
-    return {Handle(this), 0, allgather, allgatherv, alltoallv, bcast, test, nullptr};
+    return {Handle(this), Handle(this), 0, isend, irecv, ibcast, test, nullptr};
   }
 
   Wires& wires;
   int rank;
+  std::vector<int> leaders;
+  int broadcasts = 0;
 };
 
 }  // namespace rankwise::test

@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 from support.answers import assert_same
 
+import devices
 from collectives import allgather, allreduce, alltoall, broadcast, reducescatter, route
 from collectives.runtime import core
 
@@ -85,8 +86,8 @@ def test_a_result_above_the_cap_reuses_what_the_cap_allows(peers, rank, size):
 
 def test_the_window_is_small_private_and_has_no_name(size):
     files = [each for each in Path("/proc/self/fd").iterdir() if each.exists()]
-    windows = [each.stat() for each in files if str(each.readlink()).startswith("/dev/shm/#")]
-    assert bool(windows) == (size > 1 and "shared memory" in route("float32"))
+    windows = [each.stat() for each in files if str(each.readlink()).startswith("/memfd:rankwise")]
+    assert bool(windows) == (size > 1 and devices.current().node_count < size)
     assert all((each.st_mode & 0o777, each.st_nlink) == (0o600, 0) for each in windows)
     assert all(core.window_bytes(ranks) <= 17 << 20 for ranks in range(1, 257))
 
