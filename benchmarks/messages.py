@@ -14,7 +14,9 @@ counter = import_module("support.compiling").shared_library(
 
 options = read_options(__doc__)
 sizes = (4,) if options.smoke else (12, 24, 48)
-layouts = [launching.layout(*[each] * (size // each)) for each in (1, 4) for size in sizes if size > each]
+layouts = [
+    launching.layout(*[each] * (size // each)) for each in (1, 4) for size in sizes if size > each
+]
 pythons = {"MPICH": sys.executable, "Open MPI": REPOSITORY / ".venv-openmpi/bin/python"}
 calls = {"Handshake": "handshake", "4 B allreduce": "small", "4 MiB allreduce": "large"}
 
@@ -29,7 +31,20 @@ for library, python in pythons.items():
                 f"{len(ranks)} on {len(set(job['nodes']))}",
                 str(sum(each["handshake"]["messages"] > 0 for each in ranks)),
                 *(str(max(each[call]["messages"] for each in ranks)) for call in calls.values()),
-                *(f"{max(each['memory'][size] for each in ranks) >> 10:,}" for size in ("small", "large")),
+                *(
+                    f"{max(each['memory'][size] for each in ranks) >> 10:,}"
+                    for size in ("small", "large")
+                ),
             ]
         )
-show(["MPI", "Ranks on nodes", "Ranks that send in a handshake", *calls, "KiB after small calls", "KiB after large ones"], rows)
+show(
+    [
+        "MPI",
+        "Ranks on nodes",
+        "Ranks that send in a handshake",
+        *calls,
+        "KiB after small calls",
+        "KiB after large ones",
+    ],
+    rows,
+)

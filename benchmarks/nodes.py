@@ -28,7 +28,9 @@ with two_hosts(rate=None) as per_host:
     jobs = {name: Job("allreduce", name, per_host(1), arguments) for name in ("rankwise", "mpi4py")}
     rounds = in_turns(jobs, options.rounds)
 speed = ratio_row("Share of mpi4py's speed", rounds, ["mpi4py"], "rankwise", list(cases), ".2f")
-show(["1+1 ranks, unlimited link, µs", *cases], [*microsecond_rows(rounds, jobs, list(cases)), speed])
+show(
+    ["1+1 ranks, unlimited link, µs", *cases], [*microsecond_rows(rounds, jobs, list(cases)), speed]
+)
 
 cases = cases_of("allreduce", largest) | cases_of("broadcast", largest)
 with two_hosts() as per_host:

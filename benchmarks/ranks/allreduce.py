@@ -47,7 +47,9 @@ def measure_case(
     kind = np.dtype(tensorflow().bfloat16.as_numpy_dtype if dtype == "bfloat16" else dtype)
     if is_broadcast:
         case = Case("broadcast", kind, size // kind.itemsize)
-        samples = [s._replace(argument=[s.argument]) for s in samples_of(case, world.rank, world.size)]
+        samples = [
+            s._replace(argument=[s.argument]) for s in samples_of(case, world.rank, world.size)
+        ]
         collective = _on_each(library.broadcast(samples[0].argument[0]))
     else:
         samples = sum_samples(shapes or [[size // kind.itemsize]] * tensors, kind)

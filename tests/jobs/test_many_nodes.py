@@ -41,7 +41,10 @@ def test_answers(layouts):
         *(
             pytest.param(
                 mpi,
-                [*singles(12, 24, 48), *(layout(*[3, 5] * (n // 8), *[4] * (n % 8 // 4)) for n in (12, 24, 48))],
+                [
+                    *singles(12, 24, 48),
+                    *(layout(*[3, 5] * (n // 8), *[4] * (n % 8 // 4)) for n in (12, 24, 48)),
+                ],
                 marks=pytest.mark.exhaustive,
                 id=mpi.library,
             )

@@ -46,7 +46,8 @@ class Channel {
 
   const Members members_;
   Operations operations_;
-  std::shared_ptr<void> abandoned_;  // the tensors of a call that broke off, which MPI may still use
+  std::shared_ptr<void>
+      abandoned_;  // the tensors of a call that broke off, which MPI may still use
   std::mutex in_use_;
   std::atomic<bool> is_closed_{false};
 };

@@ -168,7 +168,8 @@ void Operations::allreduce(Call& call) {
     handshake_.run(call);
     return dispatch(call, &HostCollectives::allreduce, &TransportTable::allreduce, transfer);
   }
-  const Packing packing(transfer, {call.plan.compression, call.plan.prescale, call.plan.postscale}, call.can_hold_tensors());
+  const Packing packing(transfer, {call.plan.compression, call.plan.prescale, call.plan.postscale},
+                        call.can_hold_tensors());
   if (tree_.takes(packing) && (!call.is_batch || tree_.adds_in_rank_order()))
     return handshake_.run_with_allreduce(call, packing);
   handshake_.run(call);

@@ -85,7 +85,8 @@ void HostCollectives::broadcast_between_nodes(const Transfer& transfer, bool may
   const auto start = [&](Range chunk) {
     network_->start([&](Lane& lane) {
       if (const auto lent = packing.lend(chunk))  // MPI only reads the root's buffer.
-        return lane.broadcast_to_leaders(root_node, const_cast<std::byte*>(lent->send), chunk.size());
+        return lane.broadcast_to_leaders(root_node, const_cast<std::byte*>(lent->send),
+                                         chunk.size());
       std::byte* const mailbox = lane.mailbox(chunk.size());
       if (is_near_root) packing.pack(chunk, mailbox);
       lane.broadcast_to_leaders(root_node, mailbox, chunk.size());

@@ -68,7 +68,8 @@ OpCall::OpCall(tf::Context* context, bool is_full, bool on_device, const tf::Own
     Shape shape(api().NumDims(tensor.get()));
     for (size_t axis = 0; axis < shape.size(); ++axis) shape[axis] = api().Dim(tensor.get(), axis);
     const DType dtype = api().TensorType(tensor.get());
-    inputs.push_back({dtype, api().DataTypeSize(dtype), std::move(shape), api().TensorData(tensor.get())});
+    inputs.push_back(
+        {dtype, api().DataTypeSize(dtype), std::move(shape), api().TensorData(tensor.get())});
     // Holding an input keeps it from being overwritten, so that waits until it is needed.
     if (keep_alive) held_->push_back(tensor);
   }

@@ -65,7 +65,8 @@ class OpCall final : public Call {
   const int first_value_;  // the index of the first tensor of data among the op's inputs
   SharedInputs* const shared_inputs_;
   const Shape places_;
-  const std::shared_ptr<std::vector<OwnedTensor>> held_ = std::make_shared<std::vector<OwnedTensor>>();
+  const std::shared_ptr<std::vector<OwnedTensor>> held_ =
+      std::make_shared<std::vector<OwnedTensor>>();
 };
 
 }  // namespace rankwise

@@ -10,7 +10,8 @@ Chunk::Chunk(Lane& lane, const Peers& peers, const Packing& packing, Boundary bo
       boundary_(std::move(boundary)),
       owner_(std::move(owner)),
       tree_(peers.size(), peers.place),
-      whole_(bytes_of({0, size_t(tree_.slices())})), lent_(packing.lend(whole_)) {
+      whole_(bytes_of({0, size_t(tree_.slices())})),
+      lent_(packing.lend(whole_)) {
   if (!tree_.is_guest()) share_ = bytes_of(tree_.held_after(0));
   const size_t partial_bytes = tree_.levels ? packing_.partial_bytes(share_) : 0;
   const size_t incoming_bytes =
