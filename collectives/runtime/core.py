@@ -123,7 +123,7 @@ def instruction_set() -> str:
 
 
 class Channel:
-    """A team's native half. Ranks with equal `nodes` share the memory at `window`, and MPI joins those."""
+    """A team's native half. Ranks with equal `nodes` share the memory at `window`."""
 
     def __init__(self, team: MpiTeam, nodes: Sequence[int], window: int) -> None:
         members = _Membership(

@@ -3,7 +3,7 @@
 import ctypes
 import os
 from collections import Counter
-from ctypes import POINTER, c_int, c_void_p
+from ctypes import c_int, c_void_p
 
 import numpy as np
 import pytest
@@ -21,24 +21,26 @@ WITHIN = WORLD.transport if WORLD.transport != "mpi" else "mpi (shared memory"
 SMALLEST_NODE = min(collectives.allgather_object(WORLD.local_size))
 LENGTH = 3 << 19  # several chunks, in equal shards
 
-Alltoallv = ctypes.CFUNCTYPE(c_int, c_void_p, POINTER(c_int), *[c_void_p] * 8)
+HANDSHAKE_BYTES = 64
+
+Isend = ctypes.CFUNCTYPE(c_int, c_void_p, c_int, c_void_p, c_int, c_int, c_void_p, c_void_p)
 
 
 @pytest.fixture(scope="module")
 def tapped():
-    """All ranks, and the bytes that their reductions hand to MPI, by the size of communicator."""
+    """All ranks, and the bytes that this one sends through MPI after handshakes, by receiver."""
     sent, callbacks, find_library = Counter(), [], core._mpi_library
 
-    def tapped_library(team):
-        library = find_library(team)
-        real = Alltoallv(library.ialltoallv)
+    def tapped_library(comms):
+        library = find_library(comms)
+        real = Isend(library.isend)
 
-        def count(data, counts, *more):
-            sent[team.size] += sum(counts[: team.size])
-            return real(data, counts, *more)
+        def count(data, length, datatype, receiver, *more):
+            sent[receiver] += length * (length > HANDSHAKE_BYTES)
+            return real(data, length, datatype, receiver, *more)
 
-        callbacks.append(Alltoallv(count))
-        library.ialltoallv = ctypes.cast(callbacks[-1], c_void_p).value
+        callbacks.append(Isend(count))
+        library.isend = ctypes.cast(callbacks[-1], c_void_p).value
         return library
 
     with pytest.MonkeyPatch.context() as patch:
@@ -76,14 +78,17 @@ def test_who_carries_each_phase(tapped, size):
     total = allreduce(np.ones(LENGTH, np.float32), "sum", group=group)
     assert_same(total, np.full(LENGTH, size, np.float32))
 
+    receivers = list(+sent)
     whole, has_vendor = 4 * LENGTH, WORLD.transport != "mpi"
     shard = whole // SMALLEST_NODE * (WORLD.local_rank < SMALLEST_NODE)
     if IS_ON:
-        by_mpi, by_vendor = {2: shard // 2}, [whole, 0, shard]
+        by_mpi, by_vendor = shard, [whole, 0, shard]
+        nodes = collectives.allgather_object(WORLD.node_rank)
+        assert [nodes[receiver] for receiver in receivers] == [1 - WORLD.node_rank] * bool(shard)
     else:
-        by_mpi = {size: whole * (size - 1) // size * (WORLD.transport == "mpi")}
+        by_mpi = 2 * whole * (size - 1) // size * (WORLD.transport == "mpi")
         by_vendor = [0, whole, 0]
-    assert +sent == +Counter(by_mpi)
+    assert sent.total() == by_mpi
     assert (vendor_counters() - before).tolist() == (by_vendor if has_vendor else [0, 0, 0])
 
 
@@ -94,7 +99,7 @@ def test_compression_halves_what_crosses(tapped):
     for compression in (None, "bfloat16"):
         sent.clear()
         allreduce(np.ones(LENGTH, np.float32), "sum", compression=compression, group=group)
-        crossed.append(sent[2])
+        crossed.append(sent.total())
     assert crossed[0] == 2 * crossed[1]
     assert bool(crossed[0]) == (WORLD.local_rank < SMALLEST_NODE)
 

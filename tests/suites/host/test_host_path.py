@@ -13,9 +13,13 @@ from collectives.runtime import core
 
 
 @pytest.mark.parametrize("length", [3, 700_001])
-def test_a_sum_runs_in_rank_order_so_reruns_give_the_same_bits(length, rank, size):
+def test_a_sum_runs_in_a_fixed_order_so_reruns_give_the_same_bits(length, rank, size):
+    """That is rank order within a node. On several nodes, this holds for up to three ranks."""
     values = np.random.default_rng(0).normal(size=(size, length)).astype(np.float32)
-    assert_same(allreduce(values[rank], "sum"), sum(values[1:], values[0]))
+    first, *others = values[
+        np.argsort(devices.allgather_object(devices.current().node_rank), kind="stable")
+    ]
+    assert_same(allreduce(values[rank], "sum"), sum(others, first))
 
 
 @pytest.mark.parametrize("length", [3, 700_001])
@@ -30,7 +34,7 @@ def test_a_nan_on_any_rank_wins(op, rank, size):
     assert np.isnan(allreduce(own, op)).all()
 
 
-def test_allgathers_around_the_size_that_rides_in_the_opening(rank, size):
+def test_allgathers_around_the_size_that_rides_in_the_handshake(rank, size):
     for length in range(0, 9000, 101):
         parts = [np.full(length >> peer, peer + 1, np.uint8) for peer in range(size)]
         assert_same(allgather(parts[rank]), np.concatenate(parts))

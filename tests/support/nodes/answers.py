@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+
 from support.answers import OPS, assert_same, reduced
 
 from .calls import WORLD, jobs_on
@@ -90,11 +91,13 @@ def check_disagreement(calls):
     """The ranks' calls may differ in size, in route, or only in what the signature holds."""
     last, one = calls.size - 1, np.ones(1, "float32")
     for length, name in ((2, None), (100_000, None), (1, "other")):
+        own = (
+            {"value": np.ones(length, "float32"), "name": name}
+            if calls.rank == last
+            else {"value": one}
+        )
         with pytest.raises(RuntimeError, match=f"The ranks disagree(.|\n)* on rank {last}\n"):
-            if calls.rank == last:
-                calls.allreduce(np.ones(length, "float32"), name=name)
-            else:
-                calls.allreduce(one)
+            calls.allreduce(**own)
     assert calls.allreduce(one) == calls.size
 
 

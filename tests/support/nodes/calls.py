@@ -42,7 +42,7 @@ def wait_for_all(comm=WORLD):
 
 
 def jobs_on(layouts):
-    """Yields the `Calls` of a job for each layout that has this rank. A layout lists each rank's node."""
+    """Yields the `Calls` of a job on each layout, a list of the ranks' nodes, with this rank."""
     for nodes in layouts:
         wait_for_all()
         comm = WORLD.Split(0 if WORLD.rank < len(nodes) else MPI.UNDEFINED)

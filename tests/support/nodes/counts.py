@@ -7,6 +7,7 @@ import ctypes
 import json
 import os
 import sys
+from pathlib import Path
 
 import numpy as np
 from mpi4py import MPI
@@ -33,8 +34,8 @@ def heap_bytes():
 
 
 def window_bytes():
-    files = (entry for entry in os.scandir("/proc/self/fd") if os.path.exists(entry))
-    return sum(512 * f.stat().st_blocks for f in files if "memfd:rankwise" in os.readlink(f))
+    files = [each for each in Path("/proc/self/fd").iterdir() if each.exists()]
+    return sum(512 * f.stat().st_blocks for f in files if "memfd:rankwise" in str(f.readlink()))
 
 
 def counted(call):
