@@ -1,10 +1,11 @@
 """Builds the ops that match by name, and never communicates. `matcher.py` runs them."""
 
 import re
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from contextvars import ContextVar
 from hashlib import blake2b
+from typing import Any
 
 import tensorflow as tf
 
@@ -84,12 +85,18 @@ def join(pg: ProcessGroup) -> tf.Tensor:
         return tf.cast(outcome, tf.int32)
 
 
-def scope_after(op: tf.Operation) -> str:
-    """A name scope for the later stages of the call that `op` has opened.
+def cond_after(op: tf.Operation, condition: tf.Tensor, *branches: Callable[[], tf.Tensor]) -> Any:
+    """A `tf.cond` between later stages of the call that `op` has opened.
 
-    It follows from the name by which `op` matches, and not from what else the graph holds.
+    Their names follow from that by which `op` matches, and not from what else the graph holds.
     """
-    return f"stages_{blake2b(op.get_attr('match'), digest_size=8).hexdigest()}/"
+    scope = f"stages_{blake2b(op.get_attr('match'), digest_size=8).hexdigest()}/"
+    with ExitStack() as stack:
+        # The newer kind would start the devices before the Session's config can choose them.
+        if tf.compat.v1.control_flow_v2_enabled():
+            tf.compat.v1.disable_control_flow_v2()
+            stack.callback(tf.compat.v1.enable_control_flow_v2)
+        return tf.cond(condition, *branches, name=scope)
 
 
 def _prepare(plan: Plan) -> None:

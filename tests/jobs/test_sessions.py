@@ -159,11 +159,13 @@ def check_sums(config, device):
         with tf.device(device):
             x = v1.placeholder(tf.float32, [64, 64])
             y = allreduce([x * 2.0, 1], "sum", name="y")
+            parallel = allreduce(x, "adasum")
             gradient = v1.gradients(y[0] * 3.0, x, colocate_gradients_with_ops=True)[0]
         assert collectives.broadcast_object(rank) == 0
         for step in range(3):
             (total, count), slope = session.run([y, gradient], {x: [[step + rank] * 64] * 64})
             assert (total == 4 * step + 2).all() and count == 2 and (slope == 12).all()
+        assert (session.run(parallel, {x: [[2 + 2 * rank] * 64] * 64}) == 3).all()
 """
 
 

@@ -52,9 +52,8 @@ def _exchanged(opening: Plan, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
     *_, working = dispatch(opening, [*witnesses, on_host(1)])
     with placed(HOST):
         is_complete = tf.equal(working, opening.pg.size)
-    scope = named_ops.scope_after(working.op)
-    combined = tf.cond(is_complete, table.combined_by_slices, table.combined_whole, name=scope)
-    return table.parted(combined)
+    branches = table.combined_by_slices, table.combined_whole
+    return table.parted(named_ops.cond_after(working.op, is_complete, *branches))
 
 
 class _Table:

@@ -227,6 +227,11 @@ def test_adasum_with_its_gradient_and_with_joined_ranks(control_flow, session, p
     slope = session.run(allreduce(tf.reduce_sum(gradient * fed)), feeds)
     np.testing.assert_allclose(slope, adasum(cases["a"]).sum())
 
+    _, looped = tf.while_loop(
+        lambda count, _: count < 2, lambda count, x: (count + 1, allreduce(x, "adasum")), [0, fed]
+    )
+    assert_same(session.run(looped, feeds), adasum(cases["a"]), roundings=100)
+
     for batch in range(rank + 1):
         for name, (result, constant) in session.run(results, feeds).items():
             expected = adasum([x * (peer >= batch) for peer, x in enumerate(cases[name])])
