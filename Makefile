@@ -54,7 +54,7 @@ clean:
 
 .PHONY: test-unit test test-slow test-exhaustive test-oldest soak test-clusters cluster-tools test-cuda \
 	test-vendor-libraries test-intel-emulation test-packaging test-versions test-horovod test-gpu \
-	test-equivalence test-processors cross-tools ci-environments
+	test-horovod-libraries test-equivalence test-processors cross-tools ci-environments
 
 test-unit: .venv/dev
 	.venv/bin/pytest tests/unit --quiet $(PYTEST_ARGS)
@@ -132,6 +132,10 @@ test-versions: $(VERSIONS_VENV)/installed
 # The same scripts on the real Horovod and on the layer. RECORD=1 renews what `make test` expects.
 test-horovod: .venv/dev .venv-bench/horovod
 	RECORD=$(RECORD) .venv/bin/pytest tests/compat/check_real_horovod.py $(PYTEST_ARGS)
+
+# Libraries that reach into Horovod train on the real one and on the layer, to the same weights.
+test-horovod-libraries: .venv/dev .venv-bench/horovod .venv-horovod-libraries/ready
+	.venv/bin/pytest tests/compat/check_libraries.py $(PYTEST_ARGS)
 
 # The kit holds Rankwise and pytest. Its stamp is named for the sources' checksum, because a copy
 # to another machine may change the files' times.
@@ -293,6 +297,13 @@ endef
 
 # The benchmarks measure the wheel that users install.
 .venv-bench/installed: dist/built
+
+# A plain folder for PYTHONPATH, so that these packages do not change what the benchmarks measure.
+.venv-horovod-libraries/ready: pyproject.toml | .venv-bench/installed
+	rm -rf $(@D)
+	$(UV) pip install --quiet --python .venv-bench --target $(@D) --group horovod-libraries-support
+	$(UV) pip install --quiet --python .venv-bench --target $(@D) --group horovod-libraries --no-deps
+	touch $@
 
 # Horovod compiles against this TensorFlow and MPI, which takes minutes, so it is built only once.
 .venv-bench/horovod: | .venv-bench/installed

@@ -17,10 +17,18 @@ from ..ops.movement import broadcast
 from ..ops.objects import allgather_alike, allgather_object, is_equal_everywhere
 from ..planning.plans import Plan, Signature
 from ..runtime.groups import Group, process_group_of
-from ..tf1.training import bucket_name, op_to_run
+from ..tf1.training import bucket_name, matches_by_order, op_to_run
 from .gradients import sharded
 from .gradients.buckets import buckets_of
-from .keras.internals import is_seed_state, tf_variable, unique, variable_name
+from .irregular import assert_same_table, is_irregular, value_on_root
+from .keras.internals import (
+    is_seed_state,
+    is_table,
+    table_contents,
+    tf_variable,
+    unique,
+    variable_name,
+)
 from .keras.versions import keras_of, warn_if_untested
 from .seeds import separate_seeds
 
@@ -32,7 +40,8 @@ def broadcast_variables(variables: Any, root: int = 0, *, group: Group | None = 
     """Gives variables the values that they have on one rank.
 
     The state of random generators is not sent. Where it is equal it is made to differ, so that each
-    rank draws its own dropout.
+    rank draws its own dropout. Strings are sent, and a variable with an open shape takes the
+    root's. The lookup tables that Keras 2 lists among the variables must be equal already.
 
     Args:
         variables: a nest of variables, with the same structure on every rank.
@@ -48,13 +57,20 @@ def broadcast_variables(variables: Any, root: int = 0, *, group: Group | None = 
     shared = _shared_state(variables, "broadcast_variables", group)
     # The count is in the name so that ranks with different lists fail before anything is assigned.
     title = f"{len(shared)} variables"
-    whole = [each for each in shared if not sharded.slot_of(each)]
+    tables = list(filter(is_table, shared))
+    shared = [each for each in shared if not is_table(each)]
+    unsliced = [tf_variable(each) for each in shared if not sharded.slot_of(each)]
+    whole = [each for each in unsliced if not is_irregular(each)]
     assignments = []
     for bucket in buckets_of(whole, group) or [[]]:
-        targets = [tf_variable(whole[index]) for index in bucket]
+        targets = [whole[index] for index in bucket]
         with bucket_name(title, targets[0] if targets else None) as name:
             values = broadcast(targets, root, group=group, name=name)
         assignments += [each.assign(value) for each, value in zip(targets, values, strict=True)]
+    for variable in filter(is_irregular, unsliced):
+        assignments.append(variable.assign(value_on_root(variable, root, group)))
+    for table in tables if matches_by_order() else ():  # A Session's tables cannot be read yet.
+        assert_same_table(variable_name(table), checksum(table), group)
     if tf.executing_eagerly():
         if slots := list(filter(None, map(sharded.slot_of, shared))):
             sharded.scatter_slots(slots, root, process_group_of(group))
@@ -114,7 +130,9 @@ def describe_difference(variable: Any, group: Group | None) -> str:
 
 
 def checksum(variable: Any) -> str:
-    """Of a variable or a dense tensor. For a sharded slot, of what it was last assigned."""
+    """Of a variable, table or dense tensor. For a sharded slot, of what it was last assigned."""
+    if is_table(variable):
+        return f"checksum {crc32(repr(table_contents(variable)).encode()):08x}"
     if slot := sharded.slot_of(variable):
         return slot.history
     value = np.asarray(tf_variable(variable).numpy())
@@ -128,7 +146,7 @@ def _shared_state(variables: Any, function: str, group: Group | None) -> list[An
     flat = unique(tf.nest.flatten(variables))
     with counting_skipped_call(process_group_of(group)):
         for each in flat:
-            if not hasattr(each, "assign"):
+            if not (hasattr(each, "assign") or is_table(each)):
                 raise TypeError(
                     f"{function} needs variables, but got a {type(each).__name__}. Pass a list "
                     "such as model.variables."

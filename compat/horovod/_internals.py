@@ -29,7 +29,7 @@ def is_compiling() -> bool:
 
 def tf_variable(variable: Any) -> Any:
     """Keras 3's variables wrap TensorFlow's, and a script may hand over either."""
-    return variable if tf.is_tensor(variable) and not hasattr(variable, "path") else variable.value
+    return variable.value if hasattr(variable, "path") else variable
 
 
 def innermost(optimizer: Any) -> Any:

@@ -61,7 +61,7 @@ def _handler_of(optimizer: Any) -> UpdateHandler | None:
 
 
 def _update_and_note(
-    optimizer: Any, gradients: list[Any], variables: list[Any], update: Update
+    optimizer: Any, gradients: list[Any], variables: list[Any], update: Update, is_reduced: bool
 ) -> object:
     op = update(gradients)
     note_update(optimizer, variables)

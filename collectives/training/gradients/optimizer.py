@@ -2,10 +2,12 @@
 
 The optimizer is changed in place and keeps its class, so its state stays and a saved model holds
 nothing of Rankwise. All of Keras's ways of applying gradients end in one method, which is
-overridden to call a `Reducer`.
+overridden to call a `Reducer`. Code that goes round that method is reduced in Keras's base class,
+and code that goes round that too is stopped before it changes a variable.
 """
 
 from collections.abc import Callable
+from functools import partial, wraps
 from typing import Any, TypeVar
 
 import tensorflow as tf
@@ -22,14 +24,20 @@ from ..keras import patches
 from ..keras.internals import (
     UpdateHandler,
     check_backend,
+    held_optimizers,
     innermost,
     intercepted_update,
     is_optimizer,
+    override_method,
     set_untracked,
+    update_method,
+    update_rules,
+    variable_name,
 )
-from ..keras.versions import keras_of
+from ..keras.versions import is_from_keras, keras_of
 from ..step_scope import is_alone
-from . import sharded
+from . import provenance, sharded
+from .copies import Recipe
 from .options import Compressor, Options
 from .reducer import Reducer, is_updating
 
@@ -52,10 +60,12 @@ def DistributedOptimizer(
     is_local: Callable[[Any], bool] | None = None,
     local_scale: float = 1.0,
     shard_optimizer: bool = False,
+    extend: Callable[[Any], object] | None = None,
 ) -> Optimizer:
     """Makes an optimizer reduce gradients over the ranks before it applies them.
 
-    The ranks must start from the same weights: see `broadcast_variables`.
+    The ranks must start from the same weights: see `broadcast_variables`. Copies of the optimizer
+    are distributed too, whether they are made from its config, by `copy` or by `pickle`.
 
     Args:
         optimizer: a Keras optimizer, which is changed in place.
@@ -72,6 +82,7 @@ def DistributedOptimizer(
         local_scale: the factor for the gradients of such variables.
         shard_optimizer: whether each rank keeps and updates only its slice of the optimizer's
             state. To save that state, see `gather_optimizer_state`.
+        extend: is called with the optimizer and with each copy, for a library to add its methods.
 
     Returns:
         The same optimizer.
@@ -94,7 +105,10 @@ def DistributedOptimizer(
         local_scale=local_scale,
         shard_optimizer=shard_optimizer,
     )
-    attach(optimizer, options)
+    _check_optimizer(optimizer)
+    if not (extend is None or callable(extend)):
+        raise TypeError(f"extend={extend!r} is not valid. Pass a function that takes an optimizer.")
+    Recipe(attach, options, extend).apply_to(optimizer)
     return optimizer
 
 
@@ -124,21 +138,28 @@ def attach(optimizer: Any, options: Options) -> None:
     _check_optimizer(optimizer)
     check_backend(optimizer)
     inner = innermost(optimizer)
-    if options_of(inner) == options:
-        return
-    keras = keras_of(inner)
-    sharded.set_sharding(inner, options)
-    name, method = intercepted_update(keras, type(inner), _update_handler)
-    set_untracked(inner, _REDUCER, Reducer(options))
-    set_untracked(inner, name, method.__get__(inner))
+    keras, earlier = keras_of(inner), vars(inner).get(_REDUCER)
+    if earlier is None or earlier.options != options:
+        sharded.set_sharding(inner, options)
+        set_untracked(inner, _REDUCER, Reducer(options))
+    patches.patch_optimizers(keras, _update_handler)
+    override_method(
+        inner, update_method(keras), partial(intercepted_update, keras, _update_handler)
+    )
+    for name in update_rules(inner):
+        override_method(inner, name, _guarded)
     patches.patch_loss_scale_optimizer(keras, _update_handler)
     patches.patch_make_train_function(keras, _prepare_model)
     enable_synchronized_layers(keras)
 
 
 def reducer_of(optimizer: Any) -> Reducer | None:
-    """None for a plain optimizer."""
-    reducer: Reducer | None = vars(innermost(optimizer)).get(_REDUCER)
+    """None for a plain optimizer. A wrapper around one distributed optimizer has that one's."""
+    inner = innermost(optimizer)
+    reducer: Reducer | None = vars(inner).get(_REDUCER)
+    if reducer is None and not is_from_keras(type(inner)):
+        held = [each for each in held_optimizers(inner) if inner not in held_optimizers(each)]
+        return reducer_of(held[0]) if len(held) == 1 else None
     return reducer
 
 
@@ -166,7 +187,33 @@ def _update_handler(optimizer: Any) -> UpdateHandler | None:
     if is_updating.get() or is_alone.get():
         return None
     reducer = reducer_of(optimizer)
+    if reducer and reducer.options.shard_optimizer and _REDUCER not in vars(innermost(optimizer)):
+        raise RuntimeError(
+            f"{type(innermost(optimizer)).__name__} wraps an optimizer with shard_optimizer=True, "
+            "whose slices it cannot update. Leave that option out."
+        )
     return None if reducer is None else reducer.step
+
+
+def _guarded(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes an optimizer's rule for one variable refuse a gradient that has not been reduced."""
+
+    @wraps(rule)
+    def method(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        reducer = None if is_updating.get() or is_alone.get() else reducer_of(optimizer)
+        if reducer and reducer.options.ranks > 1:
+            variable = (*args, *kwargs.values())[1]
+            if not (reducer.is_local(variable) or provenance.is_settled(variable)):
+                raise RuntimeError(
+                    f"The ranks would train apart: the distributed {type(optimizer).__name__} was "
+                    f"made to update {variable_name(variable)} with a gradient that has not been "
+                    "reduced. Another optimizer wraps it, or a library has replaced its methods. "
+                    "Call DistributedOptimizer last, on the outermost optimizer, or take the "
+                    "gradients from a DistributedGradientTape."
+                )
+        return rule(optimizer, *args, **kwargs)
+
+    return method
 
 
 def _prepare_model(model: Any) -> None:

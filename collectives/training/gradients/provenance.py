@@ -63,6 +63,16 @@ def take_origins(gradients: Sequence[Any], variables: Sequence[Any]) -> list[Ori
     ]
 
 
+def is_settled(variable: Any) -> bool:
+    """Whether a distributed tape has reduced the variable's gradient, or has kept it local."""
+    return _MARK in vars(tf_variable(variable))
+
+
+def forget(variables: Sequence[Any]) -> None:
+    for variable in variables:
+        vars(tf_variable(variable)).pop(_MARK, None)
+
+
 def _values_of(gradient: Any) -> Any:
     return gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from ...planning.plans import ADASUM
 from ...runtime.groups import process_group_of
-from ...tf1.training import ensure_initialized, op_to_run
+from ...tf1.training import ensure_initialized, matches_by_order, op_to_run
 from ..keras.internals import (
     Update,
     build,
@@ -54,7 +54,12 @@ class Reducer:
         return self.windows[key]
 
     def step(
-        self, optimizer: Any, gradients: list[Any], variables: list[Any], update: Update
+        self,
+        optimizer: Any,
+        gradients: list[Any],
+        variables: list[Any],
+        update: Update,
+        is_reduced: bool,
     ) -> object:
         check_paired(gradients, variables)
         # The update may be traced inside a `tf.cond`, where it could not create the slots.
@@ -76,6 +81,8 @@ class Reducer:
             shared = Subset(origin is not Origin.LOCAL for origin in origins)
             catching_up.note_gradients(shared.of(variables), options)
             catching_up.note_update(optimizer, variables)
+            if is_reduced:
+                origins = list(map(self._said_to_be_reduced, origins, gradients, variables))
 
         exchange: _Exchanging = Exchange
         if shards := sharded.shards_of(optimizer):
@@ -94,6 +101,18 @@ class Reducer:
         if options.accumulate == 1:
             return reduce(gradients)
         return self._accumulate(optimizer, gradients, variables, reduce)
+
+    def is_local(self, variable: Any) -> bool:
+        return bool(self.options.is_local and self.options.is_local(variable))
+
+    def _said_to_be_reduced(self, origin: Origin, gradient: Any, variable: Any) -> Origin:
+        """Scripts also say so after `tf.distribute`'s reduction, which does nothing here."""
+        if origin is not Origin.OWN or gradient is None or self.is_local(variable):
+            return origin
+        if matches_by_order():
+            return Origin.UNKNOWN
+        # A Session cannot compare the values first, but a second mean does no harm.
+        return Origin.OWN if self.options.op == "mean" else Origin.REDUCED
 
     def _accumulate(
         self, optimizer: Any, gradients: list[Any], variables: list[Any], reduce: Update

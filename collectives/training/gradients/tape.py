@@ -97,13 +97,15 @@ class DistributedGradientTape:
 
 @no_autograph
 def reduce_gradients(
-    gradients: Sequence[Any], variables: Sequence[Any], **options: Any
+    gradients: Sequence[Any], variables: Sequence[Any], *, once: bool = False, **options: Any
 ) -> list[Any]:
     """Reduces gradients that do not come from a tape, such as those of `tf.gradients`.
 
     Args:
         gradients: one for each variable: dense, sparse or None.
         variables: the variables that they belong to.
+        once: whether to pass over the variables that a distributed tape, or a call without `once`,
+            has ever served. An optimizer of your own can so be used with and without such a tape.
         **options: those of `DistributedGradientTape`.
 
     Returns:
@@ -117,7 +119,12 @@ def reduce_gradients(
         raise TypeError(f"reduce_gradients does not take {unfit[0]}. Use GradientAccumulator.")
     if "shard_optimizer" in options:
         raise TypeError("reduce_gradients does not take shard_optimizer. Use DistributedOptimizer.")
-    return _reduce(list(gradients), list(variables), Options(**options))
+    if not once:
+        return _reduce(list(gradients), list(variables), Options(**options))
+    due = Subset(not provenance.is_settled(variable) for variable in variables)
+    reduced = _reduce(due.of(gradients), due.of(variables), Options(**options))
+    provenance.forget(due.of(variables))
+    return due.replaced(gradients, reduced)
 
 
 def _reduce(gradients: list[Any], sources: list[Any], options: Options) -> list[Any]:

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial, wraps
 from importlib import import_module
 from pathlib import Path
-from types import CodeType
+from types import CodeType, MethodType
 from typing import Any, SupportsInt
 from weakref import proxy
 
@@ -22,8 +22,9 @@ from .versions import is_from_keras, is_keras_3, is_version_3, keras_of
 
 Update = Callable[[list[Any]], object]
 """Applies the given gradients with the optimizer's original method."""
-UpdateHandler = Callable[[Any, list[Any], list[Any], Update], object]
-"""Takes an optimizer, gradients, variables and the update. Returns an op to run, or None."""
+UpdateHandler = Callable[[Any, list[Any], list[Any], Update, bool], object]
+"""Takes an optimizer, gradients, variables, the update, and whether the caller says that it has
+reduced the gradients. Returns an op to run, or None."""
 Moments = Callable[[Any, tf.Tensor, Sequence[int], bool, Any], tuple[tf.Tensor, tf.Tensor]]
 """Takes a layer, its inputs, the axes, `keep_dims` and a mask. Returns mean and variance."""
 CarryOver = Callable[[int], int]
@@ -71,11 +72,25 @@ def tf_variable(variable: Any) -> Any:
 
 def variable_name(variable: Any) -> str:
     """The name with its layer's, for messages."""
+    if is_table(variable):
+        return f"the table of {variable._layer.name}" if hasattr(variable, "_layer") else "a table"
     return str(variable.path if is_keras_3(variable) else variable.name)
+
+
+def is_table(weight: Any) -> bool:
+    """Whether this is the object by which Keras 2 lists a lookup table among the variables."""
+    return hasattr(weight, "get_tensors")
+
+
+def table_contents(table: Any) -> list[Any]:
+    with tf.init_scope():
+        return [each.numpy().tolist() for each in table.get_tensors()]
 
 
 def is_seed_state(variable: Any) -> bool:
     """Whether `variable` holds the state of a random generator, which only its name tells."""
+    if is_table(variable):
+        return False
     last_part = variable.name.rpartition("/")[2]
     return bool(last_part.startswith(("seed_generator_state", "StateVar")))
 
@@ -125,9 +140,51 @@ def updating_optimizers(optimizer: Any) -> list[Any]:
     return [] if inner is None else list(getattr(inner, "optimizers", [inner]))
 
 
+def held_optimizers(optimizer: Any) -> list[Any]:
+    """The optimizers among the attributes of a wrapper, such as a moving average."""
+    return unique(filter(is_optimizer, vars(optimizer).values()))
+
+
 def base_optimizer_classes(keras: Any) -> list[type]:
     legacy = [] if is_version_3(keras) else [keras.optimizers.legacy.Optimizer]
     return [keras.optimizers.Optimizer, *legacy]
+
+
+def updating_base_classes(keras: Any) -> list[type]:
+    """The base classes that implement an update. Libraries call the private ones' too."""
+    bases = (cls for public in base_optimizer_classes(keras) for cls in public.__mro__)
+    return [cls for cls in bases if update_method(keras) in vars(cls)]
+
+
+def update_method(keras: Any) -> str:
+    """The name of the method through which all of Keras's ways of applying gradients go."""
+    return "apply" if is_version_3(keras) else "apply_gradients"
+
+
+def update_rules(optimizer: Any) -> list[str]:
+    """The names of the methods that change one variable, which is their second argument."""
+    if not _is_legacy(optimizer):
+        return ["update_step"]
+    return [f"_resource_apply_{each}" for each in ("dense", "sparse", "sparse_duplicate_indices")]
+
+
+def override_method(owner: Any, name: str, override: Callable[[Any], Any]) -> None:
+    """Gives one object `override(function)` for a method, unless it has that from us already.
+
+    The function is that of its class, or whatever a library has put in its place.
+    """
+    own = vars(owner).get(name)
+    if getattr(own, "__func__", None) is getattr(own, "_rankwise_override", owner):
+        return
+
+    @wraps(getattr(type(owner), name))
+    def plain(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return (own or getattr(type(self), name).__get__(self))(*args, **kwargs)
+
+    function = override(plain)
+    function.__signature__ = inspect.signature(plain)  # Keras 2 reads the arguments' names.
+    function._rankwise_override = function
+    set_untracked(owner, name, MethodType(no_autograph(function), owner))
 
 
 def is_built(optimizer: Any) -> bool:
@@ -235,14 +292,13 @@ def loss_scale_classes(keras: Any) -> list[type]:
 
 
 def intercepted_update(
-    keras: Any, cls: type, handler_of: Callable[[Any], UpdateHandler | None]
-) -> tuple[str, Any]:
-    """The name of the method through which every update of `cls` goes, and a replacement for it.
+    keras: Any, handler_of: Callable[[Any], UpdateHandler | None], original: Any
+) -> Any:
+    """A replacement for `original`, which is a class's `update_method`.
 
     The replacement calls `handler_of(optimizer)`, or the original method if that returns None.
     """
-    name = "apply" if is_version_3(keras) else "apply_gradients"
-    original = getattr(cls, name)
+    option_names = list(inspect.signature(original).parameters)[2:]
 
     def apply(self: Any, grads: Any, trainable_variables: Any = None) -> Any:
         handler = handler_of(self)
@@ -250,7 +306,7 @@ def intercepted_update(
             return original(self, grads, trainable_variables)
         is_implied = trainable_variables is None
         variables = list(self._trainable_variables if is_implied else trainable_variables)
-        handler(self, list(grads), variables, lambda reduced: original(self, reduced, variables))
+        handler(self, list(grads), variables, lambda new: original(self, new, variables), False)
         return None
 
     def apply_gradients(self: Any, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
@@ -263,11 +319,14 @@ def intercepted_update(
         def update(reduced: list[Any]) -> object:
             return original(self, list(zip(reduced, variables, strict=True)), *args, **kwargs)
 
-        op = handler(self, gradients, variables, update)
+        given = dict(zip(option_names, args, strict=False)) | kwargs
+        skips = given.get("skip_gradients_aggregation", False)
+        is_reduced = skips or not given.get("experimental_aggregate_gradients", True)
+        op = handler(self, gradients, variables, update, bool(is_reduced))
         return self.iterations if op is None else op
 
     replacement: Any = apply if is_version_3(keras) else apply_gradients
-    return name, no_autograph(wraps(original)(replacement))
+    return no_autograph(wraps(original)(replacement))
 
 
 # Layers

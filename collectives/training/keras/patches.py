@@ -2,10 +2,11 @@
 
 A patch is installed once for each Keras in the process, when it is first needed, and stays until
 the process ends. Changes to single objects are not listed here: `distribute` overrides methods of
-its model, and `DistributedOptimizer` one method of its optimizer.
+its model, and `DistributedOptimizer` those of its optimizer.
 """
 
 from collections.abc import Callable
+from copy import deepcopy
 from functools import cache, wraps
 from typing import Any
 
@@ -53,9 +54,7 @@ def patch_loss_scale_optimizer(
 
     It may go when Keras offers a hook for reducing gradients ahead of the check for overflow.
     """
-    for cls in internals.loss_scale_classes(keras):
-        name, method = internals.intercepted_update(keras, cls, handler_of)
-        setattr(cls, name, method)
+    _intercept_updates(keras, internals.loss_scale_classes(keras), handler_of)
 
 
 @cache
@@ -77,13 +76,44 @@ def patch_make_train_function(keras: Any, prepare: Callable[[Any], None]) -> Non
 
 @cache
 def patch_optimizers(keras: Any, handler_of: Callable[[Any], UpdateHandler | None]) -> None:
-    """The base classes of optimizers report their updates, so that `join` knows their state.
+    """The base classes of optimizers hand their updates to `handler_of(optimizer)`, if any.
 
-    It may go when a distributed tape is told which optimizer applies its gradients.
+    So `join` learns the state of the plain optimizer behind a distributed tape. And an update is
+    reduced even if a wrapper or a library goes round a distributed optimizer's own method.
+    It may go when Keras offers a hook for reducing gradients.
+    """
+    _intercept_updates(keras, internals.updating_base_classes(keras), handler_of)
+
+
+def _intercept_updates(
+    keras: Any, classes: list[type], handler_of: Callable[[Any], UpdateHandler | None]
+) -> None:
+    name = internals.update_method(keras)
+    for cls in classes:
+        setattr(cls, name, internals.intercepted_update(keras, handler_of, getattr(cls, name)))
+
+
+@cache
+def patch_copies(
+    keras: Any, construct: Callable[..., None], copy_model: Callable[..., Any]
+) -> None:
+    """The constructors of the optimizers' base classes, and `copy.deepcopy` of a model.
+
+    Each hook gets the original method and its arguments. It may go when a subclass of an optimizer
+    can be saved as its base class.
     """
     for cls in internals.base_optimizer_classes(keras):
-        name, method = internals.intercepted_update(keras, cls, handler_of)
-        setattr(cls, name, method)
+        _route(cls, "__init__", construct)
+    if not hasattr(keras.Model, "__deepcopy__"):
+        keras.Model.__deepcopy__ = _deep_copy_by_default
+    _route(keras.Model, "__deepcopy__", copy_model)
+
+
+def _deep_copy_by_default(model: Any, memo: dict[int, Any]) -> Any:
+    with internals.overriding(model, "__deepcopy__", None):
+        duplicate = deepcopy(model, memo)
+    vars(duplicate).pop("__deepcopy__", None)  # Early releases of Keras 3 copy the attributes.
+    return duplicate
 
 
 def patch_losses(

@@ -50,6 +50,12 @@ from .functions import (
 )
 from .sync_batch_norm import SyncBatchNormalization
 
+# isort: split
+# Horovod has these without documenting them, and libraries use them.
+from ..common.util import check_extension, gpu_available, split_list  # noqa: F401
+from .mpi_ops import _allreduce, check_num_rank_power_of_2  # type: ignore[attr-defined]  # noqa: F401
+from .util import _cache, _executing_eagerly, _make_subgraph, refs_to_vars, vars_to_refs  # noqa: F401
+
 __all__ = [
     "Adasum",
     "Average",

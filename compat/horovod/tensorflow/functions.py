@@ -38,7 +38,7 @@ def broadcast_variables(
         inplace: unused.
 
     Returns:
-        In the graph of a Session, the op to run. Elsewhere the result is not needed.
+        In a graph, an op. Only a Session has to run it.
 
     Example:
         hvd.broadcast_variables(model.variables, root_rank=0)
@@ -47,7 +47,8 @@ def broadcast_variables(
     if is_non_member(group):
         return tf.group(fail_as_non_member(tf.constant(0), process_set))
     with as_invalid_argument(ValueError):
-        return training.broadcast_variables(list(variables), as_root(root_rank), group=group)
+        op = training.broadcast_variables(list(variables), as_root(root_rank), group=group)
+    return tf.no_op() if op is None and not tf.executing_eagerly() else op
 
 
 def broadcast_global_variables(root_rank: int) -> Any:

@@ -33,6 +33,7 @@ from ..common.process_sets import (
     global_process_set,
     remove_process_set,
 )
+from ..common.util import num_rank_is_power_2 as check_num_rank_power_of_2  # noqa: F401
 from ._ops import reductions as _reductions
 from ._ops.all_ranks import join, start_timeline, stop_timeline
 from ._ops.arguments import Adasum, Average, Max, Min, Product, Sum

@@ -1,5 +1,6 @@
 """Tapes, optimizers, layers and callbacks on 3 ranks, in words that Keras 2 and 3 both take."""
 
+import os
 import sys
 import tempfile
 
@@ -8,6 +9,9 @@ import horovod.tensorflow as hvd
 import horovod.tensorflow.keras as hvd_keras
 import numpy as np
 import tensorflow as tf
+from horovod.common import util
+from horovod.common.exceptions import HorovodVersionMismatchError
+from horovod.runner.common.util.env import get_env_rank_and_size
 from observing import case, observe, write
 
 keras = tf.keras
@@ -143,8 +147,29 @@ def partial_optimizer():
     )
 
 
+def copied(optimizer):
+    return type(optimizer).from_config(optimizer.get_config())
+
+
+def with_replaced_methods(**options):
+    """Libraries of model-parallel embeddings register their variables from within the reduction."""
+    model, optimizer = network(), wrap(sgd(), **options)
+    reduce, reduce_shared = optimizer._allreduce, optimizer._allreduce_grads
+
+    def registering(gradients, variables):
+        optimizer.register_local_var(model.layers[0].kernel)
+        return reduce(gradients, variables)
+
+    optimizer._allreduce = registering
+    optimizer._allreduce_grads = lambda *lists: reduce_shared(*lists, use_generic_names=True)
+    return fitted(optimizer, model)
+
+
 wrap = hvd_keras.DistributedOptimizer
 FITS = {
+    "a copy": lambda: fitted(copied(wrap(sgd(), op=hvd.Sum))),
+    "a library's methods": with_replaced_methods,
+    "a library's methods and passes": lambda: with_replaced_methods(backward_passes_per_step=2),
     "defaults": lambda: fitted(hvd.DistributedOptimizer(sgd())),
     "Sum": lambda: fitted(wrap(sgd(), op=hvd.Sum)),
     "clipping": lambda: fitted(wrap(keras.optimizers.SGD(0.05, global_clipnorm=1.0))),
@@ -196,6 +221,47 @@ def a_local_variable_is_not_broadcast():
     local = [model.layers[0].kernel]
     callback = hvd_keras.callbacks.BroadcastGlobalVariablesCallback(0, local_variables=local)
     return fitted(wrap(keras.optimizers.SGD(0.0)), model, [callback])[0]
+
+
+@case
+def a_broadcast_as_a_branch():
+    weight = tf.Variable(float(rank))
+
+    @tf.function
+    def step(is_first):
+        tf.cond(is_first, lambda: hvd.broadcast_variables([weight], 1), lambda: tf.constant(True))
+        return weight + 0
+
+    return step(tf.constant(False)), step(tf.constant(True))
+
+
+@case
+def how_libraries_know_the_optimizer():
+    optimizers = (sgd(), wrapped := wrap(sgd()), copied(wrapped))
+    v1 = hvd.DistributedOptimizer(tf.compat.v1.train.AdamOptimizer())
+    return (
+        [("horovod._keras" in str(o), o.__module__.startswith("horovod")) for o in optimizers],
+        "horovod" in str(v1),
+        wrapped._allreduce_grads([tf.constant([rank * 1.0]), None]),
+    )
+
+
+@case
+def undocumented_helpers():
+    with util.env(HOROVOD_A_SETTING="1", HOROVOD_ANOTHER=None):
+        inside = [os.environ.get(name) for name in ("HOROVOD_A_SETTING", "HOROVOD_ANOTHER")]
+    nested = [[weight := tf.Variable(1.0)], weight]
+    return [
+        (inside, "HOROVOD_A_SETTING" in os.environ),
+        get_env_rank_and_size(),
+        [hvd.check_num_rank_power_of_2(count) for count in range(6)],
+        [util.split_list(list(range(length)), 3) for length in (2, 8)],
+        (hvd._executing_eagerly(), tf.function(lambda: hvd._executing_eagerly())()),
+        hvd.refs_to_vars(hvd.vars_to_refs(nested)),
+        hvd.broadcast.__defaults__[:2],
+        hvd._allreduce(tf.constant(rank)),
+        issubclass(HorovodVersionMismatchError, ImportError),
+    ]
 
 
 @case

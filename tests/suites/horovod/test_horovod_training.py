@@ -1,10 +1,13 @@
 """Where the layer's training wrappers do better than Horovod's, or differ between Kerases."""
 
+import pickle
+
 import horovod.tensorflow as hvd
 import horovod.tensorflow.keras as hvd_keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from horovod.common import util
 
 keras = tf.keras
 IS_KERAS_3 = hasattr(keras, "ops")
@@ -41,6 +44,70 @@ def test_keras_2_s_own_gradients_are_reduced_before_clipping(is_legacy, rank, si
     optimizer.apply_gradients([(tf.minimum(gradient, 4.0), weight)])
     optimizer.minimize(lambda: weight * 1.0, [weight])
     assert weight.numpy() == -4 - size
+
+
+@pytest.mark.skipif(IS_KERAS_3, reason="Keras 3 has no such methods")
+@pytest.mark.parametrize("is_legacy", [False, True])
+def test_a_loss_scale_optimizer_that_is_wrapped_twice_reduces_once(is_legacy, size):
+    inner = (keras.optimizers.legacy if is_legacy else keras.optimizers).SGD(1.0)
+    outer = keras.mixed_precision.LossScaleOptimizer(hvd.DistributedOptimizer(inner, op=hvd.Sum))
+    outer, weight = hvd.DistributedOptimizer(outer, op=hvd.Sum), tf.Variable(0.0)
+    with tf.GradientTape() as tape:
+        loss = weight * 1.0
+    compute = outer._compute_gradients if is_legacy else outer.compute_gradients
+    assert compute(loss, [weight], tape=tape)[0][0] == size
+
+
+@pytest.mark.skipif(IS_KERAS_3, reason="Keras 3 has no such methods")
+def test_minimize_reduces_for_an_update_that_a_library_has_replaced(rank, size):
+    optimizer, weight = hvd.DistributedOptimizer(keras.optimizers.legacy.SGD(1.0)), tf.Variable(0.0)
+    optimizer.apply_gradients = lambda pairs, name: optimizer._resource_apply_dense(*pairs[0])
+    optimizer.minimize(lambda: weight * rank, [weight])
+    assert weight.numpy() == -(size - 1) / 2
+
+
+@pytest.mark.skipif(IS_KERAS_3, reason="Keras 3 takes only its own optimizers")
+def test_keras_2_s_wrapper_around_a_v1_optimizer_reduces(rank, size):
+    plain = tf.compat.v1.train.GradientDescentOptimizer(0.5)
+    model = line(hvd.DistributedOptimizer(plain, op=hvd.Sum))
+    model.train_on_batch(np.ones([1, 1]), np.float32([[rank + 1]]))
+    assert weight_of(model) == size * (size + 1) / 2
+
+
+def test_a_copy_knows_the_local_variables_or_is_refused(rank, size):
+    own, optimizer = tf.Variable(0.0), hvd.DistributedOptimizer(keras.optimizers.SGD(1.0))
+    optimizer.register_local_var(own)
+    optimizer.from_config(optimizer.get_config()).apply_gradients([(tf.constant(rank * 1.0), own)])
+    assert own.numpy() == pytest.approx(-rank / size)
+    if IS_KERAS_3:  # Keras 2 pickles no optimizer.
+        with pytest.raises(TypeError, match="with local variables cannot be pickled"):
+            pickle.dumps(optimizer)
+        unpickled = pickle.loads(pickle.dumps(hvd.DistributedOptimizer(keras.optimizers.SGD(1.0))))
+        unpickled.apply_gradients([(tf.constant(rank * 1.0), shared := tf.Variable(0.0))])
+        assert shared.numpy() == -(size - 1) / 2
+
+
+def test_the_first_batch_s_broadcast_takes_tables_and_strings(rank):
+    lookup = keras.layers.IntegerLookup(output_mode="one_hot")
+    lookup.adapt([3, 5])
+    model = keras.Sequential([keras.Input([1], dtype="int64"), lookup, keras.layers.Dense(1)])
+    model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD()), "mse")
+    model.label = tf.Variable(f"rank {rank}", trainable=False)
+    callback = hvd_keras.callbacks.BroadcastGlobalVariablesCallback(0)
+    model.fit(np.int64([[3]]), np.float32([[rank]]), verbose=0, callbacks=[callback])
+    assert len(set(hvd.allgather_object(model.layers[1].get_weights()[0].tobytes()))) == 1
+    assert IS_KERAS_3 or model.label.numpy() == b"rank 0"  # Keras 3 lists only its own variables.
+
+
+def test_helpers_describe_this_installation():
+    assert [util.extension_available(name) for name in ("tensorflow", "torch")] == [True, False]
+    assert not util.gpu_available("tensorflow")
+    assert (util.mpi_built(verbose=True), util.gloo_built(), hvd.hccl_built()) == (True, False, 0)
+    with pytest.raises(ImportError, match="serves only TensorFlow"):
+        util.check_extension("horovod.torch", "HOROVOD_WITH_PYTORCH", __file__, "mpi_lib")
+    eagerness = hvd._cache(lambda: [tf.executing_eagerly()])
+    assert eagerness() is eagerness()
+    assert not tf.function(eagerness, autograph=False)()[0]
 
 
 def test_a_tape_s_local_source_stays_local_in_the_optimizer(rank, size):

@@ -456,3 +456,51 @@ def test_synchronized_layers_follow_the_group_of_the_optimizer(rank, size):
     model.fit(np.full((4, 1), 10.0 * rank), np.zeros((4, 1)), verbose=0)
     assert layer.moving_mean.numpy() == pytest.approx(10 * rank)
     group.close()
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph", "session"])
+def test_variables_of_any_dtype_and_size_are_broadcast(mode, rank, size):
+    def contents(rank):
+        texts = np.array([[b"\xff\x00" * rank, b""]] * (rank + 1), object)
+        return [f"rank {rank}".encode(), texts, np.arange(rank + 2.0), rank == 0, np.uint64(rank)]
+
+    def variables():
+        return [tf.Variable(each, shape=tf.TensorShape(None)) for each in contents(rank)[:3]] + [
+            tf.Variable(each) for each in contents(rank)[3:]
+        ]
+
+    if mode == "session":
+        with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+            op = broadcast_variables(sent := variables(), size - 1)
+            session.run(tf.compat.v1.global_variables_initializer())
+            session.run(op)
+            found = session.run(sent)
+    else:
+        sent = variables()
+        MODES[mode](lambda: broadcast_variables(sent, size - 1))()
+        found = [each.numpy() for each in sent]
+    for pair in zip(found, contents(size - 1), strict=True):
+        assert np.asarray(pair[0]).tolist() == np.asarray(pair[1]).tolist()
+
+
+@uncompiled
+def test_a_model_with_adapted_layers_is_broadcast(mode, rank):
+    text = layers.TextVectorization(output_mode="tf_idf")
+    text.adapt(["a b", "b c"])
+    bins = layers.Discretization(num_bins=3)
+    bins.adapt(np.arange(3.0 + rank))
+    model = keras.Sequential([keras.Input([1], dtype="string"), text, bins, layers.Dense(1)])
+    model.weights[-1].assign([rank])
+    mode(lambda: broadcast_variables(model.variables))()
+    check_replicas(model.variables)
+    assert model.weights[-1].numpy() == [0]
+
+
+@pytest.mark.skipif(IS_KERAS_3, reason="Keras 3 does not list tables among the variables")
+def test_vocabularies_that_differ_are_refused(rank):
+    lookup = layers.StringLookup(name="words")
+    lookup.adapt([f"word {rank}"])
+    with pytest.raises(tf.errors.InvalidArgumentError, match="differ in the table of words"):
+        broadcast_variables(lookup.variables)
+    with pytest.raises(tf.errors.FailedPreconditionError, match="first in the table of words"):
+        check_replicas(lookup.variables)

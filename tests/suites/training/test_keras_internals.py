@@ -31,6 +31,27 @@ def test_variables(model):
     assert not internals.is_seed_state(kernel)
 
 
+@pytest.mark.skipif(IS_KERAS_3, reason="Keras 3 does not list tables among the variables")
+def test_tables(model):
+    lookup = keras.layers.IntegerLookup(name="ids")
+    lookup.adapt([7])
+    [table] = filter(internals.is_table, [*model.weights, *lookup.weights])
+    assert internals.table_contents(table) == [[7]]
+    assert internals.variable_name(table) == "the table of ids"
+
+
+@every_family
+def test_every_update_ends_in_a_rule_for_one_variable(family, model):
+    optimizer, kernel, seen = family.SGD(), model.weights[0], []
+    for name in internals.update_rules(optimizer):
+        internals.override_method(
+            optimizer, name, lambda _: lambda self, *args, **kwargs: seen.append(args[1])
+        )
+    for gradient in (tf.ones([2, 1]), tf.IndexedSlices(tf.ones([1, 1]), tf.constant([0]), [2, 1])):
+        optimizer.apply_gradients([(gradient, kernel)])
+    assert [internals.tf_variable(each) is internals.tf_variable(kernel) for each in seen] == [1, 1]
+
+
 def test_seed_state_is_recognised_by_its_name():
     assert internals.is_seed_state(tf.random.Generator.from_seed(0).state)
     if IS_KERAS_3:  # Keras 2 uses TensorFlow's generator.

@@ -29,7 +29,9 @@ def entry_point(function: Function) -> Function:
             message = f"Horovod has been shut down. {error.message}"
             raise tf.errors.UnknownError(None, None, message) from None
 
-    return cast(Function, tf.autograph.experimental.do_not_convert(call))
+    wrapper = tf.autograph.experimental.do_not_convert(call)
+    wrapper.__defaults__ = getattr(inspect.unwrap(function), "__defaults__", None)  # for libraries
+    return cast(Function, wrapper)
 
 
 def collective(function: Function) -> Function:

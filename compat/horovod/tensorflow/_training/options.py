@@ -25,6 +25,14 @@ class LocalVariables:
     def __contains__(self, variable: Any) -> bool:
         return id(tf_variable(variable)) in self._by_identity
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._by_identity:
+            raise TypeError(
+                "An optimizer with local variables cannot be pickled, since the copy would not "
+                "know them. Pickle its get_config(), and wrap the new optimizer."
+            )
+        return LocalVariables, ()
+
 
 def weights_of(layers: Any) -> list[Any]:
     """The trainable weights of `local_layers`, which may be None, a layer or a list of layers."""

@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from collectives import training
 
+from ..._session import in_session_graph
 from .._ops.calls import entry_point
 from .options import LocalVariables
 
@@ -54,6 +55,12 @@ class V1Optimizer(tf.compat.v1.train.Optimizer):  # type: ignore[misc]
         """With several passes per step, `global_step` counts the passes."""
         pairs = list(grads_and_vars)
         if self._passes == 1:
+            if not in_session_graph():  # Keras 2 takes the gradients from a tape of its own.
+                gradients, variables = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+                reduced = training.reduce_gradients(
+                    gradients, variables, once=True, **self._options
+                )
+                pairs = list(zip(reduced, variables, strict=True))
             return self._optimizer.apply_gradients(pairs, global_step=global_step, name=name)
         is_due = self._is_due([gradient for gradient, _ in pairs if gradient is not None])
         update = tf.cond(is_due, lambda: tf.group(self._optimizer.apply_gradients(pairs)), tf.no_op)

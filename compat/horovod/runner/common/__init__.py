@@ -1,0 +1,1 @@
+"""The few helpers of Horovod's launcher that scripts import."""

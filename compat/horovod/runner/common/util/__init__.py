@@ -1,0 +1,1 @@
+"""Holds `env`. The rest of Horovod's package serves its own launcher, and is left out."""
