@@ -34,6 +34,7 @@ def new_group(ranks: Iterable[SupportsIndex]) -> Group:
         by_rank = list(job.team.tally(members))
     else:  # as a collective, so that a rank which makes another call gets an error
         by_rank = allgather_alike(members, group=None, name="new_group")
+    # Equal lists are one object, which spares a comparison of thousands of ranks for each rank.
     if any(each is not by_rank[0] and each != by_rank[0] for each in by_rank):
         values = name_values_by_rank((rank, str(list(each))) for rank, each in enumerate(by_rank))
         raise ValueError(f"The ranks disagree about new_group: {values}. Pass the same on all.")

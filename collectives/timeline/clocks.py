@@ -20,7 +20,8 @@ def origin(team: MpiTeam) -> int:
         for rank in sorted(first_on_machine.values())[1:]:
             if team.rank in (0, rank):
                 offsets[rank] = _compare(team, rank)
-    start, offsets = team.allgather((time.monotonic_ns(), offsets))[0]
+    own = (time.monotonic_ns(), offsets) if team.rank == 0 else (0, {})
+    start, offsets = team.allgather(own)[0]
     return start + offsets.get(first_on_machine[team.own.machine], 0)
 
 
