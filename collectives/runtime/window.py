@@ -61,8 +61,8 @@ def _share(team: MpiTeam, is_named: bool) -> mmap.mmap:
 
     with ExitStack() as until_attached:
         own = team.all_or_none(lambda: create() if team.own == node[0] else (FOLDER, 0))
-        offers = team.of_neighbours(own)
-        return team.all_or_none(lambda: attach(*offers[team.neighbours().index(node[0])]))
+        offer = team.among(node, own)[0]
+        return team.all_or_none(lambda: attach(*offer))
 
 
 def _identity(status: os.stat_result) -> int:

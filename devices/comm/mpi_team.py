@@ -145,7 +145,11 @@ class MpiTeam(Team):
 
     def of_neighbours(self, value: T) -> list[T]:
         """Returns the value that each of the `neighbours` passes. Every member must call it."""
-        places = [self.ranks.index(member.rank) for member in self.neighbours()]
+        return self.among(self.neighbours(), value)
+
+    def among(self, members: Sequence[Member], value: T) -> list[T]:
+        """As `allgather`, within each of several sets of members that do not overlap."""
+        places = [self.ranks.index(member.rank) for member in members]
         return list(self._tally_pickles(value, places, _SETTING_UP).map(pickle.loads))
 
     def nodes(self) -> list[int]:

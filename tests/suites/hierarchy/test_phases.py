@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from mpi4py import MPI
 from support.answers import OPS, assert_same, reduced, values_by_rank
+from support.nodes.memory import window_bytes
 
 import collectives
 import devices
@@ -74,7 +75,7 @@ def test_context_and_route():
 def test_who_carries_each_phase(tapped, size):
     group, sent = tapped
     sent.clear()
-    before = vendor_counters()
+    before, windows_before = vendor_counters(), window_bytes()
     total = allreduce(np.ones(LENGTH, np.float32), "sum", group=group)
     assert_same(total, np.full(LENGTH, size, np.float32))
 
@@ -89,6 +90,10 @@ def test_who_carries_each_phase(tapped, size):
         by_mpi = 2 * whole * (size - 1) // size * (WORLD.transport == "mpi")
         by_vendor = [0, whole, 0]
     assert sent.total() == by_mpi
+    if has_vendor:  # Its group takes no memory for the host's collectives.
+        assert window_bytes() - windows_before < 64 << 10
+    elif IS_ON and WORLD.local_size > 1:
+        assert window_bytes() - windows_before > 1 << 20
     assert (vendor_counters() - before).tolist() == (by_vendor if has_vendor else [0, 0, 0])
 
 

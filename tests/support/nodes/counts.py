@@ -7,35 +7,18 @@ import ctypes
 import json
 import os
 import sys
-from pathlib import Path
 
 import numpy as np
 from mpi4py import MPI
 
 from .calls import jobs_on, wait_for_all
+from .memory import heap_bytes, window_bytes
 
 COUNTER = ctypes.CDLL(os.environ["LD_PRELOAD"])
 
 
 class Counts(ctypes.Structure):
     _fields_ = tuple((name, ctypes.c_long) for name in ("messages", "bytes", "collectives"))
-
-
-class Heap(ctypes.Structure):
-    """glibc's `mallinfo2`."""
-
-    _fields_ = (("counts", ctypes.c_size_t * 10),)
-
-
-def heap_bytes():
-    (mallinfo := ctypes.CDLL(None).mallinfo2).restype = Heap
-    counts = mallinfo().counts
-    return counts[4] + counts[7]  # in mappings, and in use on the heap
-
-
-def window_bytes():
-    files = [each for each in Path("/proc/self/fd").iterdir() if each.exists()]
-    return sum(512 * f.stat().st_blocks for f in files if "memfd:rankwise" in str(f.readlink()))
 
 
 def counted(call):

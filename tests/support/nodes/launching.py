@@ -15,7 +15,9 @@ def layout(*ranks_per_node):
 def command(python, program, layouts, counter=None):
     """The argv of a job with as many ranks as the largest layout has."""
     launcher = [python, "-m", "rankwise", "run", "--no-bind", "-n", max(map(len, layouts))]
-    variables = [f"PYTHONPATH={TESTS}", *([f"LD_PRELOAD={counter}"] if counter else [])]
+    # Open MPI's blocking calls would spin on the cores that their peers need.
+    variables = [f"PYTHONPATH={TESTS}", "OMPI_MCA_mpi_yield_when_idle=1"]
+    variables += [f"LD_PRELOAD={counter}"] if counter else []
     rank = [python, "-m", "mpi4py", "-m", f"support.nodes.{program}", json.dumps(layouts)]
     return list(map(str, [*launcher, "env", *variables, *rank]))
 
