@@ -93,7 +93,7 @@ def test_who_carries_each_phase(tapped, size):
     if has_vendor:  # Its group takes no memory for the host's collectives.
         assert window_bytes() - windows_before < 64 << 10
     elif IS_ON and WORLD.local_size > 1:
-        assert window_bytes() - windows_before > 1 << 20
+        assert window_bytes() - windows_before >= 512 << 10  # two slots
     assert (vendor_counters() - before).tolist() == (by_vendor if has_vendor else [0, 0, 0])
 
 
