@@ -7,7 +7,7 @@ COLLECTIVES = REPOSITORY / "collectives"
 THREADS = TESTS / "native" / "threads"
 SCENARIOS = (
     *("shared_memory", "mpi", "unequal_nodes", "hierarchy", "vendor", "stalled_handshake"),
-    *("aborted_transfer", "session"),
+    *("aborted_transfer", "session", "lent_tensors", "large_nodes"),
 )
 
 

@@ -92,9 +92,10 @@ size_t merge_runs(const Sources& messages, std::byte* out, size_t capacity) {
 CombiningTree::CombiningTree(HostCollectives& host)
     : host_(host), members_(host.members), window_(host.window()) {
   if (host_.network()) {
-    // Every node's areas must hold a whole message, and the largest node has the smallest.
-    const size_t room =
-        std::min(Window::area_bytes_for(members_.largest_node), Window::area_bytes_for(1));
+    // Every node's areas must hold a whole message. Those of the largest need not be the smallest.
+    size_t room = SIZE_MAX;
+    for (int ranks = 1; ranks <= members_.largest_node; ++ranks)
+      room = std::min(room, Window::area_bytes_for(ranks));
     runs_capacity_ = numbers_capacity_ = std::min(kSectionBytes, (room / 2 - kHeadsBytes) & ~15);
     record_capacity_ = std::min(kLargestRecordBetweenNodes, runs_capacity_ / 2);
   } else {

@@ -84,9 +84,9 @@ void HostCollectives::broadcast_between_nodes(const Transfer& transfer, bool may
   };
   const auto start = [&](Range chunk) {
     network_->start([&](Lane& lane) {
-      if (const auto lent = packing.lend(chunk))  // MPI only reads the root's buffer.
-        return lane.broadcast_to_leaders(root_node, const_cast<std::byte*>(lent->send),
-                                         chunk.size());
+      // MPI may write even to the root's buffer, so it gets the result and never the input.
+      if (const auto lent = packing.lend(chunk))
+        return lane.broadcast_to_leaders(root_node, lent->recv, chunk.size());
       std::byte* const mailbox = lane.mailbox(chunk.size());
       if (is_near_root) packing.pack(chunk, mailbox);
       lane.broadcast_to_leaders(root_node, mailbox, chunk.size());
@@ -98,8 +98,8 @@ void HostCollectives::broadcast_between_nodes(const Transfer& transfer, bool may
   const size_t lag = is_near_root ? 0 : Network::kLanes - 1;
   for (size_t index = 0; index < chunks + lag; ++index) {
     if (is_near_root) share_in_node(index);
-    if (members.is_leader() && index < chunks) start(chunk_at(index));
     if (is_root) packing.forward(chunk_at(index));
+    if (members.is_leader() && index < chunks) start(chunk_at(index));
     if (is_near_root || index < lag) continue;
     if (members.is_leader()) network_->wait_for(index - lag + 1);
     share_in_node(index - lag);

@@ -89,7 +89,7 @@ class Group {
 };
 
 // A call on one tensor, in which every element is `value`.
-struct ValuesCall final : Call {
+struct ValuesCall : Call {
   ValuesCall(const Plan& plan, int64_t length, int32_t value) : Call(plan), input(length, value) {
     inputs = {{DType::kInt32, 4, {length}, reinterpret_cast<const std::byte*>(input.data())}};
     is_on_device = plan.transport == TransportKind::kVendorOnDevice;

@@ -1,5 +1,6 @@
 // Work for every thread that the core has, with known answers. It runs under ThreadSanitizer, and
 // on emulated processors.
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <list>
@@ -47,6 +48,50 @@ void host_collectives(World& world, int rank, const Nodes& nodes) {
   if (rank == 0) group.channel->count_skipped_call();
   else expect_error<RecoverableError>("invalid", [&] { run(Operation::kAllreduce, 1, 0); });
   expect(run(Operation::kAllreduce, 1, rank)->has_sum_of_ranks(0), "a sum after the errors");
+}
+
+// MPI may use its tensors directly, as it may TensorFlow's. The input is read-only.
+struct LendingCall final : ValuesCall {
+  LendingCall(const Plan& plan, int64_t length, int32_t value) : ValuesCall(plan, length, value) {
+    const size_t bytes = input_bytes();
+    void* const pages = mmap(nullptr, bytes, PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    inputs[0].data = static_cast<std::byte*>(std::memcpy(pages, input.data(), bytes));
+    mprotect(pages, bytes, PROT_READ);
+  }
+  ~LendingCall() { munmap(const_cast<std::byte*>(inputs[0].data), input_bytes()); }
+
+  bool can_hold_tensors() const override { return true; }
+};
+
+void lent_tensors(World& world, int rank) {
+  Group group(world, "lent", kFourNodes, rank);
+  LendingCall sum(group.plan(Operation::kAllreduce), 8192, rank);
+  group.channel->run(sum);
+  expect(sum.has_sum_of_ranks(0), "a sum");
+
+  const auto steps_of_broadcast = [&](int64_t length) {
+    Progress::Sample before, after;
+    LendingCall call(group.plan(Operation::kBroadcast), length, rank + 7);
+    group.channel->shared_progress()->sample(&before);
+    group.channel->run(call);
+    group.channel->shared_progress()->sample(&after);
+    expect(call.result == Values(length, 7), "rank 0's");
+    return after.steps - before.steps;
+  };
+  const uint64_t for_one_chunk = steps_of_broadcast(8192);
+  expect(steps_of_broadcast((1 << 20) + 8192) > for_one_chunk, "a sign of progress for each chunk");
+}
+
+// A node of 148 ranks has smaller areas than one of 181. No round runs, so the others are absent.
+void large_nodes(World& world, int rank) {
+  Nodes nodes(148, 0);
+  nodes.resize(148 + 181, 1);
+  const Members members({rank, int32_t(nodes.size()), nodes.data(), nodes.data(), true});
+  const MpiLibrary mpi{};
+  HostCollectives host(members, world.wires("large", kRanks).window(0, 148), &mpi);
+  const Buffer half{nullptr, nullptr, host.window().area_bytes / 2, DType::kUint8};
+  const Packing numbers({&half, 1, nullptr, nullptr, ReduceOp::kSum, 0, nullptr});
+  expect(!CombiningTree(host).takes(numbers), "room for as many bytes of records as of numbers");
 }
 
 // There is enough data for the phases of several chunks to overlap.
@@ -212,6 +257,8 @@ RANKWISE_EXPORT void run_rank(World* world, int rank, const char* scenario) {
       {"shared_memory", [](World& w, int r) { host_collectives(w, r, kOneNode); }},
       {"mpi", [](World& w, int r) { host_collectives(w, r, kFourNodes); }},
       {"unequal_nodes", [](World& w, int r) { host_collectives(w, r, kThreeNodes); }},
+      {"lent_tensors", lent_tensors},
+      {"large_nodes", large_nodes},
       {"hierarchy", hierarchy},
       {"vendor", vendor},
       {"stalled_handshake", stalled_handshake},

@@ -83,15 +83,14 @@ struct Communicator {
     return 0;
   }
 
-  // Each broadcast has a tag of its own, since several may be under way.
+  // Each broadcast has a tag of its own, since several may be under way. As in MPICH on many nodes,
+  // the root receives its own data too.
   static int ibcast(void* data, int bytes, Handle, int root, Handle handle, Handle* request) {
     Communicator& self = *reinterpret_cast<Communicator*>(handle);
     const int tag = -++self.broadcasts;
-    if (self.leaders[root] != self.rank)
-      return irecv(data, bytes, 0, self.leaders[root], tag, handle, request);
-    for (const int peer : self.leaders)
-      if (peer != self.rank) isend(data, bytes, 0, peer, tag, handle, request);
-    return 0;
+    if (self.leaders[root] == self.rank)
+      for (const int peer : self.leaders) isend(data, bytes, 0, peer, tag, handle, request);
+    return irecv(data, bytes, 0, self.leaders[root], tag, handle, request);
   }
 
   static int test(Handle* request, int* is_done, void*) {

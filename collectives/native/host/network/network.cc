@@ -67,13 +67,13 @@ bool Lane::advance(Progress& progress) {
       progress.throw_if_failed();  // The steps of a call that has failed refer to its tensors.
       steps_.front()();
       steps_.pop_front();
-      progress.count_step();
     } else {
       int is_done = 0;
       call(mpi_.test, &requests_.front(), &is_done, status);
       if (!is_done) break;
       requests_.pop_front();
     }
+    progress.count_step();
   }
   return has_moved;
 }
