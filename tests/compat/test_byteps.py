@@ -15,16 +15,20 @@ PROGRAM = MPICH.program(BYTEPS)[1:]
 @pytest.mark.once
 def test_the_variables_under_rankwise_run_and_a_pause():
     then = """
-import pytest, devices
+import pytest, devices, tensorflow as tf
 assert bps.get_pushpull_speed() == (0, -5.0)
 rank = bps.rank()
+step = tf.function(lambda: bps.push_pull(float(rank)), autograph=False)
+assert step() == 0.5
 bps.suspend()
 with pytest.raises(ValueError, match=r"Call bps.init"):
     bps.push_pull(1.0)
 with pytest.raises(devices.ConfigurationError, match="would change the job, where they are 1 and"):
     bps.resume(2, 2, rank)
-del os.environ["BYTEPS_TRACE_ON"]
+with pytest.raises(ValueError, match="BytePS is suspended"):
+    bps.rank()
 bps.resume(1, 2, rank)
+assert step() == 0.5
 assert bps.push_pull(float(rank)) == 0.5 and devices.current().backend == "cpu"
 assert "RANKWISE_BACKEND" not in os.environ
 """

@@ -19,6 +19,8 @@ _BARE_JOB: horovod_variables.Changes = {
     "RANKWISE_LOG_LEVEL": "warning",
 }
 
+_is_suspended = False
+
 
 def init(lazy: bool = True) -> None:
     """Joins the job. It pins no device: the transport follows the one that the script chooses.
@@ -35,6 +37,8 @@ def init(lazy: bool = True) -> None:
         if gpus := tf.config.list_physical_devices("GPU"):
             tf.config.set_visible_devices(gpus[bps.local_rank()], "GPU")
     """
+    global _is_suspended
+    _is_suspended = False
     is_new = not basics.is_initialized()
     basics.init()
     try:
@@ -60,16 +64,19 @@ def shutdown() -> None:
 
 
 def suspend() -> None:
-    """Leaves the job until `resume`.
+    """Makes this module's calls raise until `resume`.
+
+    The job stays open, so that functions and graphs that have been traced still run afterwards.
 
     Example:
         bps.suspend()
     """
-    shutdown()
+    global _is_suspended
+    _is_suspended = True
 
 
 def resume(num_workers: int, num_servers: int, global_rank: int, context: object = None) -> None:
-    """Joins the same job again. Rankwise changes a job's size only by starting it again.
+    """Goes on with the same job. Rankwise changes a job's size only by starting it again.
 
     Args:
         num_workers, global_rank: the job's hosts and this process's rank, as before `suspend`.
@@ -89,7 +96,7 @@ def resume(num_workers: int, num_servers: int, global_rank: int, context: object
             f"job, where they are {job.node_count} and {job.rank}. For a job that grows and "
             "shrinks, resume from checkpoints under `rankwise run --min-ranks`."
         )
-        shutdown()
+        suspend()
         raise devices.ConfigurationError(message)
 
 
@@ -139,7 +146,9 @@ def get_pushpull_speed() -> tuple[int, float]:
 
 
 def current() -> devices.Context:
-    """The running job. Before `init` it raises a `ValueError`."""
+    """The running job. Before `init`, and after `suspend`, it raises a `ValueError`."""
+    if _is_suspended:
+        raise ValueError("BytePS is suspended. Call bps.init() or bps.resume() first.")
     if not basics.is_initialized():
         raise ValueError("BytePS has not been initialized. Call bps.init() first, on every rank.")
     return devices.current()

@@ -66,7 +66,7 @@ def broadcast_global_variables(root_rank: int) -> Any:
     if tf.executing_eagerly():
         raise RuntimeError(
             "broadcast_global_variables needs a TensorFlow 1 graph, since eager execution has no "
-            "global variables. Call hvd.broadcast_variables(model.variables, root_rank)."
+            "global variables. Call broadcast_variables(model.variables, root_rank)."
         )
     return broadcast_variables(tf.compat.v1.global_variables(), root_rank)
 
