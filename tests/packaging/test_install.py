@@ -56,7 +56,7 @@ def requirements(request, source, uv, tmp_path):
     if request.param == "wheel":
         return [f"{WHEEL}[cpu]", *LAYER_WHEELS]
     if request.param == "git":
-        url = f"git+{source.as_uri()}"
+        url = f"git+file://localhost{source}"
         layers = (f"{name} @ {url}#subdirectory={folder}" for name, folder in LAYERS.items())
         return [f"rankwise[cpu] @ {url}", *layers]
     uv("build", "--sdist", "--python", sys.executable, "--out-dir", tmp_path, source).succeeded()
