@@ -5,7 +5,8 @@ silence. Instead its config carries the way in which it was distributed, as do `
 Whatever is written as text or as a saved model stays plain, and so loads without Rankwise.
 """
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable
 from copy import copy
 from dataclasses import dataclass, replace
 from types import MethodType
@@ -49,11 +50,11 @@ class Recipe:
             if before.get(name, _ABSENT) is not value
         }
         set_untracked(optimizer, _PLAIN, changed | before.get(_PLAIN, {_PLAIN: _ABSENT}))
-        patches.patch_copies(keras_of(optimizer), _construct, _copy_model)
+        patches.patch_copies(keras_of(optimizer), _construct, _load_config, _copy_model)
 
     def pass_on_to(self, duplicate: Any) -> Any:
         """Outside a job, as when a pickle is loaded for inspection, a copy stays plain."""
-        if devices.is_initialized():
+        if devices.is_initialized() and vars(duplicate).get(_RECIPE) is not self:
             self.apply_to(duplicate)
         return duplicate
 
@@ -70,9 +71,21 @@ class Recipe:
 
 
 class _Name(str):
-    """The name in a config, which is the one entry that every optimizer hands to its base class."""
+    """A text in a config that knows the recipe.
+
+    The optimizer's name reaches the constructor of the base class, however the copy is made. The
+    keys reach `from_config` even if a script or a subclass has replaced or dropped that name.
+    """
 
     recipe: Recipe
+
+    @classmethod
+    def of(cls, text: Any, recipe: Recipe) -> Any:
+        if not isinstance(text, str):
+            return text
+        name = cls(text)
+        name.recipe = recipe
+        return name
 
     def __deepcopy__(self, memo: object) -> "_Name":
         return self
@@ -84,10 +97,21 @@ class _Name(str):
 def _get_config(optimizer: Any) -> dict[str, Any]:
     config: dict[str, Any] = type(optimizer).get_config(optimizer)
     # A loss-scale optimizer's config holds that of the optimizer inside it.
-    if isinstance(config.get("name"), str) and innermost(optimizer) is optimizer:
-        config["name"] = name = _Name(config["name"])
-        name.recipe = vars(optimizer)[_RECIPE]
-    return config
+    if innermost(optimizer) is not optimizer:
+        return config
+    _register_with_yaml()
+    recipe = vars(optimizer)[_RECIPE]
+    return {
+        _Name.of(key, recipe): _Name.of(value, recipe) if key == "name" else value
+        for key, value in config.items()
+    }
+
+
+def _register_with_yaml() -> None:
+    """PyYAML, with which scripts log a config, does not take a subclass of `str` for text."""
+    if module := sys.modules.get("yaml.representer"):
+        for cls in (module.SafeRepresenter, module.Representer):
+            cls.add_representer(_Name, lambda dumper, name: dumper.represent_str(str(name)))
 
 
 def _from_config(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -118,15 +142,28 @@ def _construct(original: Callable[..., None], optimizer: Any, *args: Any, **kwar
     def plain(value: Any) -> Any:
         return str(value) if isinstance(value, _Name) else value
 
-    names = [each for each in (*args, *kwargs.values()) if isinstance(each, _Name)]
-    original(optimizer, *map(plain, args), **{key: plain(each) for key, each in kwargs.items()})
-    for name in names:
-        name.recipe.pass_on_to(optimizer)
+    keywords = {plain(key): plain(each) for key, each in kwargs.items()}
+    original(optimizer, *map(plain, args), **keywords)
+    _follow((*args, *kwargs.values()), optimizer)
 
 
-def _copy_model(original: Callable[..., Any], model: Any, memo: dict[int, Any]) -> Any:
+def _load_config(
+    original: Callable[..., Any], cls: type, config: Any, *args: Any, **kwargs: Any
+) -> Any:
+    optimizer = original(cls, config, *args, **kwargs)
+    _follow(config, optimizer)
+    return optimizer
+
+
+def _follow(texts: Iterable[Any], optimizer: Any) -> None:
+    """Distributes `optimizer` if one of `texts` comes from the config of a distributed one."""
+    if names := [each for each in texts if isinstance(each, _Name)]:
+        names[0].recipe.pass_on_to(optimizer)
+
+
+def _copy_model(original: Callable[..., Any], model: Any, *args: Any) -> Any:
     """Keras copies a model by saving and loading it."""
-    duplicate = original(model, memo)
+    duplicate = original(model, *args)
     _pass_on(getattr(model, "optimizer", None), getattr(duplicate, "optimizer", None))
     return duplicate
 

@@ -6,8 +6,9 @@ its model, and `DistributedOptimizer` those of its optimizer.
 """
 
 from collections.abc import Callable
-from copy import deepcopy
+from copy import copy, deepcopy
 from functools import cache, wraps
+from types import SimpleNamespace
 from typing import Any
 
 from ...graph.tf_internals import no_autograph
@@ -95,18 +96,28 @@ def _intercept_updates(
 
 @cache
 def patch_copies(
-    keras: Any, construct: Callable[..., None], copy_model: Callable[..., Any]
+    keras: Any,
+    construct: Callable[..., None],
+    load_config: Callable[..., Any],
+    copy_model: Callable[..., Any],
 ) -> None:
-    """The constructors of the optimizers' base classes, and `copy.deepcopy` of a model.
+    """The constructors and `from_config` of the optimizers' base classes, and a model's copies.
 
     Each hook gets the original method and its arguments. It may go when a subclass of an optimizer
     can be saved as its base class.
     """
+    cls: Any
     for cls in internals.base_optimizer_classes(keras):
         _route(cls, "__init__", construct)
-    if not hasattr(keras.Model, "__deepcopy__"):
-        keras.Model.__deepcopy__ = _deep_copy_by_default
-    _route(keras.Model, "__deepcopy__", copy_model)
+        cls.from_config = classmethod(_routed(cls.from_config.__func__, load_config))
+    model = keras.Model
+    model.__copy__ = _routed(getattr(model, "__copy__", _copy_by_default), copy_model)
+    model.__deepcopy__ = _routed(getattr(model, "__deepcopy__", _deep_copy_by_default), copy_model)
+
+
+def _copy_by_default(model: Any) -> Any:
+    """`copy` takes `__copy__` from the class, so it is given a stand-in whose class has none."""
+    return copy(SimpleNamespace(__reduce_ex__=model.__reduce_ex__))
 
 
 def _deep_copy_by_default(model: Any, memo: dict[int, Any]) -> Any:
@@ -203,11 +214,13 @@ def patch_saves(keras: Any, save: Callable[..., Any], back_up: Callable[..., Non
 
 @cache
 def _route(cls: type, name: str, hook: Callable[..., Any]) -> None:
-    original = getattr(cls, name)
+    setattr(cls, name, _routed(getattr(cls, name), hook))
 
+
+def _routed(original: Callable[..., Any], hook: Callable[..., Any]) -> Any:
     @no_autograph
     @wraps(original)
     def method(*args: Any, **kwargs: Any) -> Any:
         return hook(original, *args, **kwargs)
 
-    setattr(cls, name, method)
+    return method

@@ -49,6 +49,7 @@ def through_serialize(optimizer):
 COPIES = {
     "from_config": lambda each: each.from_config(as_text(each.get_config())),
     "class": lambda each: type(each).from_config(copy.deepcopy(each.get_config())),
+    "renamed": lambda each: type(each).from_config(each.get_config() | {"name": "other"}),
     "keywords": lambda each: type(each)(**each.get_config()),
     "serialize": through_serialize,
     "copy": copy.copy,
@@ -73,6 +74,29 @@ def test_a_copy_of_a_copy_reduces_with_the_same_options(duplicate, sgd, rank, to
     assert moved(second, rank + 1) == total
     shares_state = duplicate is copy.copy and not IS_KERAS_3
     assert shares_state or original.iterations.numpy() == 0
+
+
+@every_family
+def test_a_copy_reduces_if_its_class_drops_the_name(sgd, rank, total):
+    class Nameless(sgd):
+        def __init__(self, rate):
+            super().__init__(rate)
+
+        def get_config(self):
+            return {"rate": 1.0}
+
+    config = DistributedOptimizer(Nameless(1.0), op="sum").get_config()
+    assert moved(Nameless.from_config(config), rank + 1) == total
+    assert moved(Nameless.from_config({"rate": 1.0}), rank) == rank
+
+
+@pytest.mark.skipif(not IS_KERAS_3, reason="Keras 2's configs hold NumPy's numbers")
+@pytest.mark.parametrize("name", ["dump", "safe_dump"])
+def test_a_config_is_written_to_yaml_as_a_plain_one_is(name):
+    dump = getattr(pytest.importorskip("yaml"), name)
+    optimizer = SGD(1.0)
+    expected = dump(optimizer.get_config())
+    assert dump(DistributedOptimizer(optimizer).get_config()) == expected
 
 
 def test_a_copy_is_extended_and_has_its_own_window():
@@ -125,12 +149,14 @@ def test_a_copy_of_a_loss_scale_optimizer_reduces(is_outside, rank, total):
     assert moved(type(optimizer).from_config(optimizer.get_config()), rank + 1) == total
 
 
-@pytest.mark.parametrize("clones", [False, True] if IS_KERAS_3 else [False])
-def test_a_copy_of_a_model_trains_with_the_others(clones, rank, total):
+@pytest.mark.parametrize(
+    "copier", [copy.copy, copy.deepcopy, *[keras.models.clone_model] * IS_KERAS_3]
+)
+def test_a_copy_of_a_model_trains_with_the_others(copier, rank, total):
     dense = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
     model = keras.Sequential([keras.Input([1]), dense])
     model.compile(DistributedOptimizer(SGD(0.5), op="sum"), "mse")
-    duplicate = keras.models.clone_model(model) if clones else copy.deepcopy(model)
+    duplicate = copier(model)
     duplicate.train_on_batch(np.ones([1, 1]), np.float32([[rank + 1]]))
     assert (duplicate.get_weights()[0].item(), dense.get_weights()[0].item()) == (total, 0)
 
