@@ -7,7 +7,7 @@ from tables import median_seconds, microsecond_rows, ratio_row, show
 
 from rankwise.bench.sizes import format_size
 
-options = read_options(__doc__, rounds=7)
+options = read_options(__doc__, rounds=5)
 largest = options.size(64 * MIB)
 
 
@@ -23,13 +23,21 @@ def cases_of(operation: str, *sizes: int) -> Cases:
 
 
 cases = cases_of("allreduce", 4, 64 * KIB, MIB, largest) | cases_of("broadcast", MIB, largest)
+contenders = ("rankwise", "mpi4py")
+# They share a job, so that each turn is next to the other's, on the same cores.
+turns = {f"{name} {case}": cases[case] | {"library": name} for case in cases for name in contenders}
 with two_hosts(rate=None) as per_host:
-    arguments = {"seconds": options.seconds, "cases": cases}
-    jobs = {name: Job("allreduce", name, per_host(1), arguments) for name in ("rankwise", "mpi4py")}
-    rounds = in_turns(jobs, options.rounds)
+    arguments = {"seconds": options.seconds, "cases": turns, "rounds": 3}
+    job = Job("allreduce", "rankwise", per_host(1), arguments)
+    results = [job.run() for _ in range(options.rounds)]
+rounds = [
+    {name: {case: each[f"{name} {case}"] for case in cases} for name in contenders}
+    for each in results
+]
 speed = ratio_row("Share of mpi4py's speed", rounds, ["mpi4py"], "rankwise", list(cases), ".2f")
 show(
-    ["1+1 ranks, unlimited link, µs", *cases], [*microsecond_rows(rounds, jobs, list(cases)), speed]
+    ["1+1 ranks, unlimited link, µs", *cases],
+    [*microsecond_rows(rounds, contenders, list(cases)), speed],
 )
 
 cases = cases_of("allreduce", largest) | cases_of("broadcast", largest)
@@ -42,11 +50,11 @@ show(
     [
         [
             case,
-            job,
-            f"{median(each[job][case]['sent_bytes'] for each in rounds) / largest:.2f}",
-            f"{median_seconds(rounds, job, case) * LINK_BYTES_PER_SECOND / largest:.2f}",
+            layout,
+            f"{median(each[layout][case]['sent_bytes'] for each in rounds) / largest:.2f}",
+            f"{median_seconds(rounds, layout, case) * LINK_BYTES_PER_SECOND / largest:.2f}",
         ]
         for case in cases
-        for job in jobs
+        for layout in jobs
     ],
 )

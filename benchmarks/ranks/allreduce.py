@@ -1,7 +1,7 @@
 """Times sums and broadcasts through one library, and counts what they put on the network."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,14 @@ from .together import medians_in_turns, seconds_of, sum_samples, world
 def measure_all(
     library: str, cases: Mapping[str, Mapping[str, Any]], seconds: float, rounds: int = 1
 ) -> dict[str, dict[str, float]]:
-    """Each case holds arguments of `measure_case`."""
-    started = LIBRARIES[library]()
+    """Each case holds arguments of `measure_case`, and may name another `library` of the job."""
+    start = cache(lambda name: LIBRARIES[name]())
+    start(library)
     results: dict[str, dict[str, float]] = {}
 
     def run(name: str) -> float:
-        results[name] = measure_case(started, seconds, **cases[name])
+        arguments = dict(cases[name])
+        results[name] = measure_case(start(arguments.pop("library", library)), seconds, **arguments)
         return results[name]["seconds"]
 
     medians = medians_in_turns({name: partial(run, name) for name in cases}, rounds)
