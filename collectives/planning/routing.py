@@ -6,7 +6,7 @@ from ..transport import Transport
 
 _HALVES = ("float16", "bfloat16")
 
-# From this size `auto` takes the hierarchy. Below it, more rounds cost more than fewer bytes save.
+# From this size `auto` takes the hierarchy. A smaller call travels in its handshake.
 HIERARCHY_FROM_BYTES = 16 << 10
 
 
