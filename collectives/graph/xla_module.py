@@ -67,9 +67,13 @@ def module(plan: bytes, values: Sequence[Value], phase: Phase, is_typed: bool) -
     """
     passed = [TOKEN] if phase is Phase.CONTRIBUTION else [*values, TOKEN]
     operands = [f"%operand{index}" for index in range(len(passed))]
-    results = ", ".join(f"%result{index}" for index in range(len(passed)))
     operand_types = [_tensor_type(each.dtype, each.shape) for each in passed]
-    result_types = ", ".join(_tensor_type(each.dtype, each.result_shape) for each in passed)
+    # For a matrix product, an older XLA for CPUs parses the `backend_config` of the computation's
+    # root as JSON, and aborts. One more result, which nothing uses, keeps this call from being it.
+    made = passed if is_typed else [*passed, TOKEN]
+    result_types = [_tensor_type(each.dtype, each.result_shape) for each in made]
+    results = [f"%result{index}" for index in range(len(made))]
+    returned_types = ", ".join(result_types[: len(passed)])
     parameters = ", ".join(map(": ".join, zip(operands, operand_types, strict=True)))
 
     escaped = "".join(f"\\{byte:02X}" for byte in _describe(plan, values, phase))
@@ -78,17 +82,17 @@ def module(plan: bytes, values: Sequence[Value], phase: Phase, is_typed: bool) -
         "backend_config": f'{{description = "{escaped}"}}' if is_typed else f'"{escaped}"',
         "has_side_effect": "true",
         "operand_layouts": _listed([_row_major(each.shape) for each in passed]),
-        "result_layouts": _listed([_row_major(each.result_shape) for each in passed]),
+        "result_layouts": _listed([_row_major(each.result_shape) for each in made]),
     }
     if phase in (Phase.START, Phase.DONE):
         attributes["output_operand_aliases"] = _listed(list(map(_alias, range(len(passed)))))
     return f"""
         module {{
-          func.func public @main({parameters}) -> ({result_types}) {{
-            {results} = stablehlo.custom_call @{TARGET}({", ".join(operands)}) {{
+          func.func public @main({parameters}) -> ({returned_types}) {{
+            {", ".join(results)} = stablehlo.custom_call @{TARGET}({", ".join(operands)}) {{
               {", ".join(map(" = ".join, attributes.items()))}
-            }} : ({", ".join(operand_types)}) -> ({result_types})
-            return {results} : {result_types}
+            }} : ({", ".join(operand_types)}) -> ({", ".join(result_types)})
+            return {", ".join(results[: len(passed)])} : {returned_types}
           }}
         }}"""
 

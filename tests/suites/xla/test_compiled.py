@@ -207,6 +207,11 @@ def test_what_cannot_be_compiled_is_refused(function, reason, size):
     assert total(1.0) == size
 
 
+def test_a_function_may_return_just_what_its_last_call_does(size):
+    result = compiled(lambda x: total(total(x @ x)))(tf.ones([3, 3]))
+    assert_same(result, np.full([3, 3], 3 * size**2, "float32"))
+
+
 def test_adasum_with_its_gradient_and_with_joined_ranks(peers, rank, size):
     cases = [related_values(0, size, shape, "float32") for shape in [(), (0,), (3, 5)]]
     own = [tf.constant(each[rank]) for each in cases]
