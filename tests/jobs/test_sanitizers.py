@@ -22,7 +22,7 @@ def sanitized(tmp_path_factory):
     flags = [*FLAGS, "-O1", "-ffp-contract=off", "-fvisibility=hidden", f"-I{source}/include"]
     flags.append(f"-I{source}/native")
     # As one unit, the core compiles several times as fast.
-    *included, last = sorted(source.glob("native/*/*.cc"))
+    *included, last = sorted(source.glob("native/**/*.cc"))
     flags += [f"-include{path}" for path in included]
     core = shared_library("libcore.so", [last], flags, [*included, *source.rglob("*.h")])
     site = tmp_path_factory.mktemp("sanitized")
