@@ -6,6 +6,7 @@ PYTEST_ARGS ?=
 SOAK_ROUNDS ?= 200
 # Many tests mostly wait, for a timeout or a simulated stream, so several run at once.
 PYTEST_JOBS ?= 3
+PROCESSORS ?= aarch64 powerpc64le
 BENCH_ARGS ?=
 BENCH_PARTS := fit peers halves linearity crowded memory startup timeline buckets \
 	network nodes threshold overlap horovod-layer session restart saving oneccl
@@ -99,15 +100,13 @@ test-cuda: .venv-cuda/installed .venv-cuda-oldest/installed
 	.venv-cuda-oldest/bin/pytest tests/cuda -m "not once" $(PYTEST_ARGS)
 
 # The core for Arm and Power, under an emulator.
-cross = CXX=$(1)-linux-gnu-g++ TESTS_EMULATOR="qemu-$(2) -L /usr/$(1)-linux-gnu" \
-	.venv/bin/pytest tests/unit/test_kernels.py tests/processors $(PYTEST_ARGS)
-
 test-processors: .venv/dev cross-tools
-	$(call cross,aarch64,aarch64)
-	$(call cross,powerpc64le,ppc64le)
+	for name in $(PROCESSORS); do CXX=$$name-linux-gnu-g++ \
+		TESTS_EMULATOR="qemu-$$(echo $$name | sed s/powerpc/ppc/) -L /usr/$$name-linux-gnu" \
+		.venv/bin/pytest tests/unit/test_kernels.py tests/processors $(PYTEST_ARGS) || exit; done
 
 cross-tools:
-	scripts/install-debian-packages g++-aarch64-linux-gnu g++-powerpc64le-linux-gnu qemu-user
+	scripts/install-debian-packages $(PROCESSORS:%=g++-%-linux-gnu) qemu-user
 
 # The core on a simulated cluster. As root, it installs Debian's SimGrid.
 test-scale: .venv/dev simgrid
@@ -127,7 +126,7 @@ test-intel-emulation: .venv-intel-emulation/shim
 
 # The real wheels. One test at a time, since they share an environment and a build uses every core.
 test-packaging: .venv/dev dist/built compat/dist/built
-	.venv/bin/pytest tests/packaging $(PYTEST_ARGS)
+	.venv/bin/pytest tests/packaging -m "not exhaustive" $(PYTEST_ARGS)
 
 # .ci/run makes these while other tests run, since they mostly wait for the package index.
 ci-environments: cluster-tools cross-tools simgrid .venv-oldest/installed .venv-cuda/installed \

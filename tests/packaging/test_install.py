@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import sys
+import tarfile
 import textwrap
 import zipfile
 
@@ -50,8 +51,15 @@ def environment(environment):
     return environment
 
 
-@pytest.fixture(params=["wheel", "sdist", "git"])
-def requirements(request, source, uv, tmp_path):
+@pytest.fixture
+def sdist(source, uv, tmp_path):
+    uv("build", "--sdist", "--python", sys.executable, "--out-dir", tmp_path, source).succeeded()
+    [path] = tmp_path.glob("*.tar.gz")
+    return path
+
+
+@pytest.fixture(params=["wheel", pytest.param("sdist", marks=pytest.mark.exhaustive), "git"])
+def requirements(request, source):
     """Of all three distributions. Beside the sdist, the layers come from their folders."""
     if request.param == "wheel":
         return [f"{WHEEL}[cpu]", *LAYER_WHEELS]
@@ -59,9 +67,10 @@ def requirements(request, source, uv, tmp_path):
         url = f"git+file://localhost{source}"
         layers = (f"{name} @ {url}#subdirectory={folder}" for name, folder in LAYERS.items())
         return [f"rankwise[cpu] @ {url}", *layers]
-    uv("build", "--sdist", "--python", sys.executable, "--out-dir", tmp_path, source).succeeded()
-    [sdist] = tmp_path.glob("*.tar.gz")
-    return [f"{sdist}[cpu]", *(source / folder for folder in LAYERS.values())]
+    return [
+        f"{request.getfixturevalue('sdist')}[cpu]",
+        *(source / folder for folder in LAYERS.values()),
+    ]
 
 
 @pytest.fixture
@@ -116,6 +125,15 @@ def test_the_wheel_holds_our_packages_their_libraries_and_the_header_for_plugins
         *(f"rankwise_plugins/{vendor}/libcalls.so" for vendor in ("cuda", "gaudi", "xpu")),
     }
     assert WHEEL.name.split("-")[2:4] == ["py3", "none"]
+
+
+def test_the_sdist_holds_all_that_an_install_from_git_builds_from(sdist, source):
+    inputs = ["CMakeLists.txt", "pyproject.toml", "collectives", "devices", "plugins", "rankwise"]
+    tracked = run(["git", "-C", source, "ls-files", *inputs]).succeeded().split()
+    with tarfile.open(sdist) as archive:
+        packed = {name.partition("/")[2] for name in archive.getnames()}
+    assert len(tracked) > 400
+    assert set(tracked) - packed == set()
 
 
 def test_each_layers_wheel_holds_only_its_own_package():
