@@ -40,11 +40,17 @@ class Library:
 
         Over UCX, MPICH 5 publishes 4 KiB of whatever follows its address in memory. Unless that is
         mostly zeros, as it is not once TensorFlow is imported, the line is too long for Slurm.
+        Over libfabric it would prefer the provider `sockets`, on which `MPI_Init` may never return.
         """
         spans_nodes = launch.launcher is SRUN and environ.get("SLURM_STEP_NUM_NODES") != "1"
         is_affected = spans_nodes and self.wheel == "mpich" and self.version >= (5,)
         is_chosen = any(name.endswith("_CH4_NETMOD") for name in environ)
-        return {"MPIR_CVAR_CH4_NETMOD": "ofi"} if is_affected and not is_chosen else {}
+        if not is_affected or is_chosen:
+            return {}
+        return {
+            "MPIR_CVAR_CH4_NETMOD": "ofi",
+            "FI_PROVIDER": environ.get("FI_PROVIDER", "^sockets"),
+        }
 
     def advice_for_threads(self) -> str:
         """What to do if it has started without support for threads."""

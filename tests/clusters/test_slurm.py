@@ -31,7 +31,9 @@ def test_srun_on_one_node(submit):
 )
 def test_srun_on_two_nodes(submit, installed, name, plugin):
     srun = ["srun", f"--mpi={plugin}", "-N2", "-n3", "--distribution=cyclic"]
-    output = submit(*srun, *installed(name).program(USED_HEAP + JOIN)).succeeded()
+    source = f"{USED_HEAP}{JOIN}print('provider', os.environ.get('FI_PROVIDER'))"
+    output = submit(*srun, *installed(name).program(source)).succeeded()
+    assert ("provider ^sockets" in output) == (name == "mpich-wheel")
     assert column(output, "size", "nodes", "launcher") == [(3, 2, "Slurm's srun")] * 3
     assert column(output, "local_rank", "launchers_local_rank") == [(0, 0), (0, 0), (1, 1)]
 
