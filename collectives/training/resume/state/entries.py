@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from ....ops.objects import allgather_object
+from ....ops.objects import allgather_alike, allgather_object
 from ....ops.reductions import allreduce
 from ....runtime.groups import Group, process_group_of
 from ...keras.internals import tf_variable
@@ -49,8 +49,9 @@ def gather_own_values(items: Sequence[Item], group: Group | None) -> dict[int, l
     own = [each for each in items if each.kind is not Kind.SHARED]
     differing = set(differences([each.variable for each in own], group))
     apart = [each for index, each in enumerate(own) if each.kind is Kind.SUM or index in differing]
-    own_bytes = tf.constant(sum(_bytes_of(each.variable) for each in apart), tf.int64)
-    is_large = apart and int(allreduce(own_bytes, "sum", group=group)) > MOST_GATHERED_BYTES
+    own_bytes = sum(_bytes_of(each.variable) for each in apart)
+    sizes = allgather_alike(own_bytes, group=group, name="resume") if apart else []
+    is_large = sum(sizes) > MOST_GATHERED_BYTES
     found, gathered = {}, []
     for variable, kind in apart:
         if is_large and kind in (Kind.MEAN, Kind.SUM):
