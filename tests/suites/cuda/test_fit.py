@@ -16,6 +16,7 @@ from support.jobs import REPOSITORY
 
 import collectives
 import devices
+from collectives.graph.xla_module import TOKEN
 from collectives.training import distribute
 from collectives.training.fit.routine import TracedRoutine
 from collectives.training.gradients.buckets import buckets_of
@@ -138,7 +139,8 @@ def test_the_host_waits_no_more_often_than_in_plain_keras(per_execution):
 
 
 def check_overlap(program):
-    calls = [each for each in program.values() if each.is_collective and len(each.shapes) > 1]
+    token = {TOKEN.shape}
+    calls = [each for each in program.values() if each.is_collective and {*each.shapes} != token]
     starts, dones = calls[:LAYERS], calls[LAYERS:]
     letters = "".join(
         "s" if each in starts else "d" if each in dones else "m" * each.is_matrix_product
